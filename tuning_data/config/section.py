@@ -1,0 +1,64 @@
+"""What every part of a recipe has in common: strict keys, and errors that name the place."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from tuning_data.errors import ConfigError, show, suggest
+
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+
+
+class Section(BaseModel):
+    """A part of a recipe. It refuses unknown keys, and reads `null` as "not set"."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise ConfigError(_explain(error)) from None
+
+    @classmethod
+    def parse(cls, keys: object) -> Self:
+        if not isinstance(keys, Mapping):
+            raise ConfigError(f"Expected a mapping of keys to values, got {show(keys)}.")
+        return cls(**{str(key): value for key, value in keys.items()})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, keys: Any) -> Any:
+        if not isinstance(keys, Mapping):
+            return keys
+        known = {}
+        for key, value in keys.items():
+            if key not in cls.model_fields:
+                raise ValueError(f"Unknown key {show(key)}. {suggest(str(key), cls.model_fields)}")
+            annotation = cls.model_fields[key].annotation
+            if isinstance(value, str) and Literal in map(get_origin, (annotation, *get_args(annotation))):
+                value = value.strip().lower()
+            if isinstance(value, bool) and {int, float} & {annotation, *get_args(annotation)}:
+                raise ValueError(f"{key}: Expected a number, got {value}.")
+            if value is not None:
+                known[key] = value
+        return known
+
+
+def _explain(error: ValidationError) -> str:
+    first = error.errors()[0]
+    place = ".".join(str(step) for step in first["loc"] if re.fullmatch(r"(?!(str|int|float)$)\w+", str(step)))
+    if first["type"] == "value_error":
+        message = str(first["ctx"]["error"])
+    elif first["type"] == "missing":
+        message = "This key is required."
+    else:
+        message = f"{first['msg']}, got {show(first['input'])}."
+    return f"{place}: {message}" if place else message
+
+
+def listed(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,0 +1,44 @@
+"""The errors that users see. Each says where, what and how to fix it."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+
+
+class TuningDataError(Exception):
+    """A user's mistake: commands print it without a traceback."""
+
+
+class ConfigError(TuningDataError, ValueError):
+    """The recipe is wrong, or does not suit the tokenizer, model or trainer."""
+
+
+class DataError(TuningDataError, ValueError):
+    """The data cannot be read or used as it is."""
+
+
+class BadRow(Exception):
+    """One row cannot be used. Whoever knows the row's place adds it and applies `on_bad_row`."""
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+_short.maxlist = 12
+
+
+def show(value: object) -> str:
+    """A user's value as it may stand in a message: short, quoted, and with control characters escaped."""
+    return _short.repr(value)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would act on rather than show, except line breaks and tabs."""
+    return "".join(
+        char if char.isprintable() or char in "\n\t" else char.encode("unicode_escape").decode() for char in text
+    )

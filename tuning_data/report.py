@@ -1,0 +1,85 @@
+"""What became of every row."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from tuning_data.errors import printable
+
+BAD_ROWS_SHOWN = 5
+
+
+@dataclass
+class DatasetReport:
+    """`rows_read` is `rows_kept` plus all of `dropped`. Tokens are those served, repeats included."""
+
+    rows_read: int = 0
+    rows_kept: int = 0
+    rows_cut: int = 0
+    rows_held_out: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    tokens: int = 0
+    trained_tokens: int = 0
+    tokens_cut: int = 0
+    share: float = 1.0
+    repeats: float = 1.0
+    bad_rows: list[str] = field(default_factory=list)
+    rejected_file: str | None = None
+
+    def add(self, other: "DatasetReport") -> None:
+        for name in ("rows_read", "rows_kept", "rows_cut", "rows_held_out", "tokens", "trained_tokens", "tokens_cut"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for counts, more in ((self.dropped, other.dropped), (self.notes, other.notes)):
+            for reason, count in more.items():
+                counts[reason] = counts.get(reason, 0) + count
+        self.bad_rows = (self.bad_rows + other.bad_rows)[:BAD_ROWS_SHOWN]
+
+    def remarks(self) -> list[str]:
+        cut = [f"{self.rows_cut:,} cut to `max_length`, losing {self.tokens_cut:,} tokens"] if self.rows_cut else []
+        dropped = [f"{count:,} dropped: {reason}" for reason, count in self.dropped.items()]
+        notes = [f"{count:,} {note}" for note, count in self.notes.items()]
+        rejected = [f"all bad rows are in {self.rejected_file}"] if self.rejected_file else []
+        return cut + dropped + notes + self.bad_rows + rejected
+
+
+@dataclass
+class Report:
+    datasets: dict[str, DatasetReport] = field(default_factory=dict)
+    eval_datasets: dict[str, DatasetReport] = field(default_factory=dict)
+    train_rows: int | None = None
+    eval_rows: dict[str, int] = field(default_factory=dict)
+    pack_fill: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __rich__(self) -> Group:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+        table.add_column("dataset", overflow="fold")
+        for title in ("read", "kept", "cut", "dropped", "eval", "tokens", "trained", "share", "repeats"):
+            table.add_column(title, justify="right", no_wrap=True)
+        lines = []
+        for name, each in (self.datasets | self.eval_datasets).items():
+            counts = each.rows_read, each.rows_kept, each.rows_cut, sum(each.dropped.values()), each.rows_held_out
+            mix = (f"{each.share:.1%}", f"{each.repeats:.2f}") if name in self.datasets else ("", "")
+            numbers = (f"{count:,}" for count in (*counts, each.tokens, each.trained_tokens))
+            table.add_row(Text(printable(name)), *numbers, *mix)
+            lines += [f"{name}: {remark}" for remark in each.remarks()]
+        if self.train_rows is None:
+            lines.append("A stream counts rows as it reads them.")
+        else:
+            fill = "" if self.pack_fill is None else f", {self.pack_fill:.2%} full"
+            evaluation = f"; {sum(self.eval_rows.values()):,} for evaluation" if self.eval_rows else ""
+            lines.append(f"{self.train_rows:,} rows for training{fill}{evaluation}.")
+        return Group(table, *(Text(printable(line)) for line in lines))
+
+    def __str__(self) -> str:
+        console = Console(width=200, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(self)
+        return "\n".join(line.rstrip() for line in capture.get().splitlines())
