@@ -1,0 +1,1 @@
+"""Tokens in memory and on disk."""

@@ -1,0 +1,68 @@
+"""The token block: the uncut tokens of many sequences, and which of them are trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from tuning_data.store.ragged import Ragged
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class TokenBlock:
+    """`spans` holds each sequence's trained stretches, in order, as rows of `(start, stop)` within the sequence."""
+
+    ids: Ragged
+    spans: Ragged
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def replaced(self, indices: np.ndarray, others: "TokenBlock") -> "TokenBlock":
+        return TokenBlock(self.ids.replaced(indices, others.ids), self.spans.replaced(indices, others.spans))
+
+
+def spans_of(lists: Sequence[Sequence[int]]) -> Ragged:
+    """From lists of `start, stop, start, stop...`."""
+    flat = Ragged.of(lists)
+    return Ragged(flat.values.reshape(-1, 2), flat.offsets // 2)
+
+
+def whole_spans(lengths: np.ndarray) -> Ragged:
+    pairs = np.zeros((len(lengths), 2), np.int32)
+    pairs[:, 1] = lengths
+    return Ragged(pairs, np.arange(len(lengths) + 1))
+
+
+class Trait:
+    """Bits for what encoding found out about a row."""
+
+    DOCUMENT = 1  # text, which is split and never cut
+    TYPED_CONTROL_TOKEN = 2
+    ROW_PER_REPLY = 4
+    NO_END_TOKEN = 8
+    TOOLS_NOT_SHOWN = 16
+
+
+class Rejection(msgspec.Struct, array_like=True):
+    """A row that gave no tokens. `message` is set for a bad row."""
+
+    row: int
+    reason: str
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class EncodedShard:
+    """A shard's rows as examples. A row gives any number of them, and each has one sequence, or two for a pair."""
+
+    tokens: TokenBlock
+    example_rows: np.ndarray
+    example_records: Ragged  # JSON of what an example serves besides tokens
+    row_lines: np.ndarray
+    row_keys: np.ndarray  # equal for rows of equal content
+    row_traits: np.ndarray
+    rejections: list[Rejection]

@@ -1,0 +1,142 @@
+"""The shard cache: one file for each encoded shard, named by the content of everything that made it.
+
+A file is an Arrow table of one row, with an array in each cell, followed by a checksum. It appears by renaming.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from tuning_data.errors import DataError
+from tuning_data.store.block import EncodedShard, Rejection, TokenBlock
+from tuning_data.store.ragged import Ragged
+
+# Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
+CACHE_VERSION = 1
+
+DATASET_NOTE = "dataset"
+_CHECKSUM_BYTES = 8
+
+
+def default_cache_dir() -> Path:
+    from huggingface_hub import constants
+
+    return Path(os.environ.get("HF_HOME") or constants.HF_HOME).expanduser() / "tuning_data"
+
+
+@dataclass(frozen=True)
+class ShardCache:
+    """The shards encoded with one set of tokenizer, template, handlers and options."""
+
+    folder: Path
+
+    @classmethod
+    def under(cls, root: Path, encoder_digest: str) -> "ShardCache":
+        return cls(root / "shards" / encoder_digest)
+
+    def path(self, shard_digest: str) -> Path:
+        return self.folder / f"{shard_digest}.shard"
+
+    def has(self, shard_digest: str) -> bool:
+        """Whether the shard is there and undamaged."""
+        try:
+            content = map_file(self.path(shard_digest))
+        except (OSError, ValueError):
+            return False
+        return xxhash.xxh3_64_digest(content[:-_CHECKSUM_BYTES]) == content[-_CHECKSUM_BYTES:]
+
+    def write(self, shard_digest: str, content: bytes) -> None:
+        with writing(self.folder, "cache_dir"):
+            write_whole(self.path(shard_digest), content)
+
+    def note_use(self, shard_digest: str, dataset: str) -> None:
+        """For `tuning-data cache`: the access time is set by hand, as most disks are mounted without it."""
+        with suppress(OSError):  # a cache that can only be read still serves
+            path = self.path(shard_digest)
+            os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+            if not (self.folder / DATASET_NOTE).exists():
+                (self.folder / DATASET_NOTE).write_text(dataset, "utf-8")
+
+
+def serialize(shard: EncodedShard) -> bytes:
+    arrays = {
+        "ids": shard.tokens.ids.values,
+        "id_offsets": shard.tokens.ids.offsets,
+        "spans": shard.tokens.spans.values.ravel(),
+        "span_offsets": shard.tokens.spans.offsets,
+        "example_rows": shard.example_rows,
+        "records": shard.example_records.values,
+        "record_offsets": shard.example_records.offsets,
+        "row_lines": shard.row_lines,
+        "row_keys": shard.row_keys,
+        "row_traits": shard.row_traits,
+        "rejections": np.frombuffer(msgspec.json.encode(shard.rejections), np.uint8),
+    }
+    batch = pa.record_batch(
+        {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
+    )
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    content = memoryview(sink.getvalue())
+    return b"".join((content, xxhash.xxh3_64_digest(content)))
+
+
+def read_shard(path: Path) -> EncodedShard:
+    """Its arrays are views of the mapped file."""
+    try:
+        batch = pa.ipc.open_stream(pa.py_buffer(map_file(path))).read_next_batch()
+    except OSError as error:
+        raise DataError(f"The cache lost {path} while it was in use ({error}). Start again to rebuild it.") from None
+    arrays = {name: column.values.to_numpy() for name, column in zip(batch.schema.names, batch.columns)}
+    return EncodedShard(
+        TokenBlock(
+            Ragged(arrays["ids"], arrays["id_offsets"]),
+            Ragged(arrays["spans"].reshape(-1, 2), arrays["span_offsets"]),
+        ),
+        arrays["example_rows"],
+        Ragged(arrays["records"], arrays["record_offsets"]),
+        arrays["row_lines"],
+        arrays["row_keys"],
+        arrays["row_traits"],
+        msgspec.json.decode(arrays["rejections"].data, type=list[Rejection]),
+    )
+
+
+def map_file(path: Path) -> memoryview:
+    # Python's own `mmap` would keep a descriptor open for each of thousands of shards.
+    with pa.memory_map(str(path)) as file:
+        return memoryview(file.read_buffer()).cast("B")
+
+
+def scratch_beside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers see all of the file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = scratch_beside(path)
+    try:
+        scratch.write_bytes(content)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(place: Path, option: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise DataError(f"Cannot write to {place}: {cause}. Make room there, or set `{option}` elsewhere.") from error

@@ -1,0 +1,206 @@
+"""Megatron's indexed datasets: ids end to end in `<prefix>.bin`, and their index in `<prefix>.idx`."""
+
+import shutil
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import xxhash
+
+from tuning_data.errors import DataError
+from tuning_data.store.block import EncodedShard, TokenBlock, Trait, whole_spans
+from tuning_data.store.cache import map_file, scratch_beside, writing
+from tuning_data.store.ragged import Ragged, offsets_of
+
+_MAGIC = b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, documents + 1
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+def pair(prefix: str) -> tuple[Path, Path]:
+    return Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+
+
+def prefix_at(path: str) -> str | None:
+    """The prefix that a path names, with or without an ending."""
+    prefixes = (path, path[:-4]) if path.endswith((".bin", ".idx")) else (path,)
+    return next((prefix for prefix in prefixes if any(file.is_file() for file in pair(prefix))), None)
+
+
+@dataclass(frozen=True)
+class Index:
+    dtype: np.dtype
+    lengths: np.ndarray  # of the sequences
+    documents: np.ndarray  # their boundaries, as numbers of sequences
+
+    @classmethod
+    def read(cls, prefix: str) -> "Index":
+        tokens_file, index_file = pair(prefix)
+
+        def fault(what: str) -> DataError:
+            return DataError(f"{index_file} {what}. Copy or write both files of the pair again.")
+
+        try:
+            content, size = map_file(index_file), tokens_file.stat().st_size
+        except OSError as error:
+            raise DataError(f"{prefix} needs both its .bin and its .idx: {error}.") from None
+        if len(content) < _HEADER.size or content[: len(_MAGIC)] != _MAGIC:
+            raise fault("is not a Megatron index, or is truncated")
+        _, version, code, sequences, boundaries = _HEADER.unpack_from(content)
+        if version != 1 or code not in _TYPES:
+            raise fault(f"has version {version} and type code {code}, and only version 1 with integer ids can be read")
+        needed = _HEADER.size + 12 * sequences + 8 * boundaries
+        if len(content) != needed:
+            is_multimodal = len(content) == needed + sequences
+            raise fault(
+                "is multimodal, not text"
+                if is_multimodal
+                else f"is truncated or damaged: it has {len(content)} bytes and describes {needed}"
+            )
+        lengths = np.frombuffer(content, "<i4", sequences, _HEADER.size)
+        pointers = np.frombuffer(content, "<i8", sequences, _HEADER.size + 4 * sequences)
+        documents = np.frombuffer(content, "<i8", boundaries, _HEADER.size + 12 * sequences)
+        index = cls(np.dtype(_TYPES[code]), lengths, documents)
+        edges = index.edges * index.dtype.itemsize
+        if (lengths < 0).any() or not np.array_equal(pointers, edges[:-1]):
+            raise fault("is damaged: its sequences do not follow one another")
+        if not boundaries or documents[0] != 0 or documents[-1] != sequences or (documents[1:] < documents[:-1]).any():
+            raise fault("is damaged: its documents do not cover its sequences in order")
+        if edges[-1] != size:
+            raise fault(
+                f"describes {edges[-1]} bytes, but {tokens_file.name} has {size}: one is truncated, "
+                "or they do not match"
+            )
+        return index
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        return offsets_of(self.lengths)
+
+    def write(self, file: IO[bytes]) -> None:
+        code = next(code for code, name in _TYPES.items() if np.dtype(name) == self.dtype)
+        file.write(_HEADER.pack(_MAGIC, 1, code, len(self.lengths), len(self.documents)))
+        for values, name in (
+            (self.lengths, "<i4"),
+            (self.edges[:-1] * self.dtype.itemsize, "<i8"),
+            (self.documents, "<i8"),
+        ):
+            file.write(np.ascontiguousarray(values, name).data)
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """Documents of a `.bin`, mapped and never copied. Keys are hashed only `by_content`, as that reads every token."""
+
+    prefix: str
+    dtype: np.dtype
+    edges: np.ndarray
+    first_document: int
+    by_content: bool
+
+    @classmethod
+    def all_of(cls, prefix: str, *, tokens: int = 1 << 26, by_content: bool = False) -> list["Stretch"]:
+        index = Index.read(prefix)
+        edges = index.edges[index.documents]
+        if (np.diff(edges) >= 2**31).any():
+            raise DataError(f"{prefix} has a document of over 2 billion tokens. Write it as several.")
+        cuts = sorted({0, *np.searchsorted(edges, range(0, int(edges[-1]), tokens)).tolist(), len(edges) - 1})
+        return [cls(prefix, index.dtype, edges[first : last + 1], first, by_content) for first, last in pairwise(cuts)]
+
+    def ids(self) -> Ragged:
+        values = np.frombuffer(map_file(pair(self.prefix)[0]), self.dtype)
+        return Ragged(values[self.edges[0] : self.edges[-1]], self.edges - self.edges[0])
+
+    def check(self, vocabulary_size: int) -> None:
+        values = self.ids().values
+        for extreme in (values.max(), values.min()) if len(values) else ():
+            if not 0 <= int(extreme) < vocabulary_size:
+                raise DataError(
+                    f"{self.prefix}.bin holds the id {extreme}, "
+                    f"beyond the tokenizer's vocabulary of {vocabulary_size}. "
+                    "Use the tokenizer that wrote it."
+                )
+
+    @cached_property
+    def _keys(self) -> np.ndarray:
+        if not self.by_content:
+            return np.zeros(len(self.edges) - 1, np.uint64)
+        ids = self.ids()
+        return np.array([xxhash.xxh3_64_intdigest(ids[row].astype("<i4").data) for row in range(len(ids))], np.uint64)
+
+    def open(self) -> EncodedShard:
+        ids = self.ids()
+        count = len(ids)
+        no_records = Ragged(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+        lines, traits = np.zeros(count, np.int32), np.full(count, Trait.DOCUMENT, np.uint8)
+        return EncodedShard(
+            TokenBlock(ids, whole_spans(ids.lengths)),
+            np.arange(count, dtype=np.int32),
+            no_records,
+            lines,
+            self._keys,
+            traits,
+            [],
+        )
+
+
+class Writer:
+    """Appends documents of one sequence each."""
+
+    def __init__(self, file: IO[bytes], dtype: np.dtype) -> None:
+        self.file, self.dtype = file, dtype
+        self.lengths = [np.zeros(0, np.int32)]
+        self.sequences_per_document = [np.zeros(0, np.int32)]
+
+    def add(self, documents: Ragged) -> None:
+        if len(documents.values) and documents.values.max() > np.iinfo(self.dtype).max:
+            raise DataError(f"The id {documents.values.max()} does not fit the file's type {self.dtype}.")
+        self.file.write(documents.values.astype(self.dtype, copy=False).data)
+        self.lengths.append(documents.lengths.astype(np.int32))
+        self.sequences_per_document.append(np.ones(len(documents), np.int32))
+
+
+@contextmanager
+def writer(prefix: str, dtype: np.dtype) -> Iterator[Writer]:
+    """The index appears last, and an older one goes first, so that a crash leaves no pair that looks valid."""
+    files = pair(prefix)
+    scratches = [scratch_beside(file) for file in files]
+    try:
+        with writing(files[0].parent, "--output-prefix"):
+            files[0].parent.mkdir(parents=True, exist_ok=True)
+            with scratches[0].open("wb") as tokens_file:
+                yield (appender := Writer(tokens_file, dtype))
+            documents = offsets_of(np.concatenate(appender.sequences_per_document))
+            with scratches[1].open("wb") as index_file:
+                Index(dtype, np.concatenate(appender.lengths), documents).write(index_file)
+            files[1].unlink(missing_ok=True)
+            for scratch, file in zip(scratches, files):
+                scratch.replace(file)
+    finally:
+        for scratch in filter(Path.exists, scratches):
+            scratch.unlink()
+
+
+def merge(prefixes: Sequence[str], output_prefix: str) -> None:
+    indexes = [Index.read(prefix) for prefix in prefixes]
+    if len(dtypes := {index.dtype.name for index in indexes}) > 1:
+        raise DataError(
+            f"The pairs hold different types of id ({', '.join(sorted(dtypes))}), so different tokenizers wrote them."
+        )
+    with writer(output_prefix, indexes[0].dtype) as merged:
+        for prefix, index in zip(prefixes, indexes):
+            with pair(prefix)[0].open("rb") as tokens_file:
+                shutil.copyfileobj(tokens_file, merged.file)
+            merged.lengths.append(index.lengths)
+            merged.sequences_per_document.append(np.diff(index.documents))
+
+
+def dtype_for(largest_id: int) -> np.dtype:
+    """The caller counts added tokens too, so that no id can wrap."""
+    return np.dtype("<u2" if largest_id + 1 < 65535 else "<i4")
