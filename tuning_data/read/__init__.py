@@ -1,0 +1,1 @@
+"""Files, hubs and their shards, to records with TRL's column names."""

@@ -1,0 +1,66 @@
+"""Finding a row's columns, however their names are cased or spaced, and reading typed values from text cells."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tuning_data.errors import BadRow, show
+from tuning_data.read.json_files import check_depth, parse_json
+
+_TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
+
+
+def plain_name(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def find_column(names: Iterable[str], wanted: str) -> str | None:
+    names = list(names)
+    if wanted in names:
+        return wanted
+    matches = [name for name in names if plain_name(name) == plain_name(wanted)]
+    if len(matches) > 1:
+        raise BadRow(f"the columns {show(matches)} could each be {show(wanted)}. Name one exactly under `columns`.")
+    return matches[0] if matches else None
+
+
+def require_column(row: Mapping[str, Any], wanted: str) -> str:
+    name = find_column(row, wanted)
+    if name is None:
+        raise BadRow(f"there is no column {show(wanted)}; the row has {show(list(row))}.")
+    return name
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return value
+    if type(value) is int:  # its spelling is certain, unlike that of 1.50 or true
+        return str(value)
+    raise BadRow(f"{what} must be text, not {show(value)}. Write it as a string.")
+
+
+def as_structure(value: Any, kind: type, what: str) -> Any:
+    """A list or a mapping, which a table cell holds as JSON text."""
+    if isinstance(value, str):
+        value = parse_json(value, what) if value.strip() else kind()
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    elif isinstance(value, tuple):
+        value = list(value)
+    if not isinstance(value, kind):
+        raise BadRow(f"{what} must be a {'list' if kind is list else 'mapping'}, not {show(value)}.")
+    return value
+
+
+def as_nested(value: Any, kind: type, what: str) -> Any:
+    """A structure of any shape, which a chat template will walk."""
+    value = as_structure(value, kind, what)
+    check_depth(value)
+    return value
+
+
+def as_flag(value: Any, what: str) -> bool:
+    flag = _TRUTHS.get(str(value).strip().lower())
+    if flag is None:
+        raise BadRow(f"{what} must be true or false (or 1 or 0), not {show(value)}.")
+    return flag

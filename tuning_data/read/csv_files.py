@@ -1,0 +1,118 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays a string."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+
+from tuning_data.config import COLUMN_ALIASES, COLUMNS, DatasetConfig
+from tuning_data.errors import BadRow, DataError, show
+from tuning_data.read.columns import plain_name
+from tuning_data.read.files import File
+from tuning_data.read.shards import (
+    ENCODING_REMEDY,
+    MAX_ROW_BYTES,
+    Part,
+    Record,
+    Shard,
+    gather_shards,
+    unpack_rows,
+)
+
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 30
+
+
+class CsvRows:
+    split = staticmethod(unpack_rows)
+
+    def parse(self, raw: list[list[str]]) -> Record:
+        names, cells = raw
+        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            raise BadRow(
+                f"the row has {len(cells)} cells, but the header has {len(names)}. "
+                "Put double quotes around a cell that holds the delimiter or a line break."
+            )
+        if cells[0] == names[0] and len(names) > 1 and list(map(str.strip, cells[: len(names)])) == names:
+            raise BadRow("the header is repeated here. Remove this line.")
+        return {name: cell for name, cell in zip(names, cells) if name}
+
+
+@dataclass
+class _Header:
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def csv_parts(file: File, config: DatasetConfig) -> list[Part]:
+    return [Part(file.name, partial(_read, file, config), file)]
+
+
+def _read(file: File, config: DatasetConfig) -> Iterator[Shard]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    # Line breaks within cells become "\n" too, so that a file gives the same tokens from any system.
+    with file.open_text(config.encoding) as stream:
+        lines = iter(partial(stream.readline, MAX_ROW_BYTES + 1), "")
+        head = list(islice(lines, _HEADER_SEARCH_LINES))
+        if any(line.strip() for line in head):
+            header = _find_header(head, file, config)
+            yield from gather_shards(CsvRows(), file.name, _rows(chain(head[header.line :], lines), header, file))
+
+
+def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
+    """The first line and delimiter that give columns we look for, else the first that give the most columns."""
+    if "\0" in head[0]:
+        raise DataError(f"{file.name} is not {config.encoding} text. {ENCODING_REMEDY}")
+    declared = re.fullmatch(r'"?sep=(.)"?\n', head[0], re.IGNORECASE)
+    usual = _DELIMITERS if file.suffix == "csv" else "\t" + _DELIMITERS
+    delimiters = config.delimiter or (declared[1] if declared else usual)
+    candidates = [
+        _Header(number, delimiter, _names(line, delimiter))
+        for number, line in enumerate(head, 1)
+        for delimiter in delimiters
+        if line.strip() and not (declared and number == 1)
+    ]
+    if not candidates:
+        raise DataError(f"{file.name} has no header. Add a line that names the columns.")
+    wanted = {plain_name(name) for name in (*COLUMNS, *COLUMN_ALIASES, *config.columns.values()) if name}
+
+    def known(header: _Header) -> int:
+        return len({plain_name(name) for name in header.names} & wanted)
+
+    def width(header: _Header) -> int:
+        return sum(map(bool, header.names))
+
+    # Handlers may read any column, and then a cell such as "text" further down is no header.
+    best = max(candidates, key=lambda header: min(known(header), 2))
+    if not known(best) or (config.handlers and known(best) < 2 and best.line > candidates[0].line):
+        widest = next((header for header in candidates if width(header) > 1), candidates[0])
+        best = max((header for header in candidates if header.line == widest.line), key=width)
+    names = [plain_name(name) for name in best.names if name]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DataError(f"{file.name}:{best.line}: the header names {show(repeated[0])} twice. Rename one column.")
+    return best
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _rows(lines: Iterable[str], header: _Header, file: File) -> Iterator[tuple[int, list[list[str]], int]]:
+    reader = csv.reader(lines, delimiter=header.delimiter, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, [header.names, cells], sum(map(len, cells)) + sum(map(len, header.names))
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{file.name}:{line}: cannot read the row: {error}. "
+            'Close each quoted cell, and write a double quote within one as "".'
+        ) from None

@@ -1,0 +1,119 @@
+"""A data file, wherever it lies and however it is compressed."""
+
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import fsspec
+from fsspec.utils import compressions, get_protocol
+
+from tuning_data.config import FileType
+
+FILE_TYPES: dict[str, FileType] = {
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("csv", "tsv", "tab"), "csv"),
+    **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+}
+_COMPRESSIONS = {**compressions, "gzip": "gzip", "zstd": "zstd"}
+_BLOCK = 8 << 20
+
+
+@dataclass
+class File:
+    url: str
+    storage_options: dict[str, Any] = field(default_factory=dict)
+    _lines_before: dict[int, int] = field(default_factory=lambda: {0: 0})
+
+    @property
+    def is_local(self) -> bool:
+        return get_protocol(self.url) == "file"
+
+    @property
+    def name(self) -> str:
+        """For messages: a URL's query may hold a signature."""
+        return self.url if self.is_local else self.url.split("?")[0]
+
+    @property
+    def compression(self) -> str | None:
+        return _COMPRESSIONS.get(self._suffixes[-1])
+
+    @property
+    def suffix(self) -> str:
+        return self._suffixes[-2 if self.compression else -1]
+
+    @property
+    def _suffixes(self) -> list[str]:
+        return ["", "", *PurePosixPath(self.name).name.lower().split(".")[1:]]
+
+    @property
+    def is_seekable(self) -> bool:
+        # Many web servers ignore ranges.
+        return not self.compression and not self.url.startswith(("http://", "https://"))
+
+    def size(self) -> int:
+        filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
+        return filesystem.size(path)
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The bytes, decompressed."""
+        filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
+        with ExitStack() as stack:
+            if not self.url.startswith(("http://", "https://")):
+                stream = stack.enter_context(filesystem.open(path, "rb"))
+            elif self.compression == "zip":
+                stream = io.BytesIO(filesystem.cat_file(path))
+            else:
+                stream = io.BufferedReader(_Forward(stack.enter_context(filesystem.open(path, "rb", block_size=0))))
+            if self.compression == "zip":
+                stream = stack.enter_context(_only_member(stream))
+            elif self.compression:
+                decompressed = stack.enter_context(fsspec.compression.compr[self.compression](stream, mode="rb"))
+                stream = io.BufferedReader(_Forward(decompressed))
+            yield stream
+
+    @contextmanager
+    def open_text(self, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+        with self.open() as stream:
+            yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
+
+    def lines_before(self, offset: int) -> int:
+        """Counted only when a message needs it, so that a part can be opened without reading what precedes it."""
+        start = max(known for known in self._lines_before if known <= offset)
+        lines = self._lines_before[start]
+        with self.open() as stream:
+            stream.seek(start)
+            for position in range(start, offset, _BLOCK):
+                lines += stream.read(min(_BLOCK, offset - position)).count(b"\n")
+        self._lines_before[offset] = lines
+        return lines
+
+
+class _Forward(io.RawIOBase):
+    """Gives a stream that has only `read` what `io.BufferedReader` needs, and so a fast `readline`."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _only_member(stream: IO[bytes]) -> IO[bytes]:
+    """`fsspec` would read an archive's first file and pass over the rest."""
+    archive = zipfile.ZipFile(stream)
+    members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if len(members) != 1:
+        raise OSError(f"the archive holds {len(members)} files, not one; unpack it and name the folder")
+    return archive.open(members[0])

@@ -1,0 +1,147 @@
+"""Handlers: plain functions that take a row and return a row, or `None` to drop it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, TypeVar, overload
+
+import cloudpickle
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tuning_data.errors import BadRow, ConfigError, show, suggest
+from tuning_data.read.code_digest import code_digest
+from tuning_data.read.columns import as_text, find_column, plain_name, require_column
+from tuning_data.read.shards import Record
+
+HandlerFunction = TypeVar("HandlerFunction", bound=Callable[..., Record | None])
+
+_registry: dict[str, Callable[..., Record | None]] = {}
+
+
+@overload
+def register_handler(function: HandlerFunction, /) -> HandlerFunction: ...
+@overload
+def register_handler(
+    function: str | None = None, /, *, name: str = ...
+) -> Callable[[HandlerFunction], HandlerFunction]: ...
+def register_handler(function: Any = None, /, *, name: str = "") -> Any:
+    """Let recipes name a function, as `@register_handler` or `@register_handler("name")`.
+
+    The function takes a row and the recipe's arguments, and also the tokenizer if it has a parameter `tokenizer`.
+    """
+    if not callable(function):
+        return lambda decorated: register_handler(decorated, name=function or name)
+    _registry[name or function.__name__] = function
+    return function
+
+
+@dataclass
+class Handler:
+    name: str
+    function: Callable[..., Record | None]
+    arguments: dict[str, Any]
+    takes_tokenizer: bool
+
+    @classmethod
+    def from_entry(cls, entry: Any) -> "Handler":
+        """An entry of `handlers`: a name, a function, or a mapping of `name` and the arguments."""
+        arguments = dict(entry) if isinstance(entry, Mapping) else {"name": entry}
+        if "name" not in arguments:
+            raise ConfigError(f"The handler {show(entry)} needs a `name`, as in `{{name: append_eos, column: text}}`.")
+        function = arguments.pop("name")
+        name = getattr(function, "__name__", type(function).__name__) if callable(function) else str(function)
+        if not callable(function):
+            if name not in _registry:
+                raise ConfigError(
+                    f"Unknown handler {show(name)}. {suggest(name, _registry)} "
+                    "Register your own with @register_handler; on the command line, load its file with --import."
+                )
+            function = _registry[name]
+        signature = inspect.signature(function)
+        takes_tokenizer = "tokenizer" in signature.parameters
+        try:
+            signature.bind({}, **arguments, **({"tokenizer": None} if takes_tokenizer else {}))
+        except TypeError as error:
+            takes = ", ".join(list(signature.parameters)[1:]) or "none"
+            raise ConfigError(f"Handler {name!r}: {error}. Its arguments are: {takes}.") from None
+        if function is template:
+            _compile(str(arguments["template"]))
+        return cls(name, function, arguments, takes_tokenizer)
+
+    def digest(self) -> str:
+        return code_digest(self.function, self.arguments)
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))  # spawned workers need lambdas and closures too
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+
+    def __call__(self, row: Record, tokenizer: Any) -> Record | None:
+        try:
+            result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))
+        except Exception as error:
+            cause = error if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
+            raise BadRow(
+                f"handler {self.name!r} failed: {str(cause).rstrip('.')}. Mend the row or the handler."
+            ) from error
+        if not isinstance(result, dict | None):
+            raise BadRow(f"handler {self.name!r} must return a dict or None, not {show(result)}.")
+        return result
+
+
+@register_handler
+def rename_columns(row: Record, *, columns: Mapping[str, str]) -> Record:
+    renamed = {require_column(row, old): new for old, new in columns.items()}
+    if clashes := [new for new in renamed.values() if new in row and new not in renamed]:
+        raise BadRow(f"the column {show(clashes[0])} exists already; remove it first")
+    return {renamed.get(name, name): value for name, value in row.items()}
+
+
+@register_handler
+def select_columns(row: Record, *, columns: list[str] | str) -> Record:
+    return {name: row[require_column(row, name)] for name in ([columns] if isinstance(columns, str) else columns)}
+
+
+@register_handler
+def remove_columns(row: Record, *, columns: list[str] | str) -> Record:
+    removed = {find_column(row, name) for name in ([columns] if isinstance(columns, str) else columns)}
+    return {name: value for name, value in row.items() if name not in removed}
+
+
+@register_handler
+def duplicate_column(row: Record, *, column: str, to: str) -> Record:
+    if to in row:
+        raise BadRow(f"the column {show(to)} exists already; remove it first")
+    return row | {to: row[require_column(row, column)]}
+
+
+@register_handler
+def template(row: Record, *, template: str, to: str = "text", tokenizer: Any) -> Record:
+    """Render Jinja in a sandbox. It sees each column, the whole `row`, and special tokens such as `eos_token`."""
+    names = {plain_name(name): value for name, value in row.items()}
+    return row | {to: _compile(template).render({**tokenizer.special_tokens_map, "row": row, **names, **row})}
+
+
+@register_handler
+def append_eos(row: Record, *, column: str = "text", tokenizer: Any) -> Record:
+    name = require_column(row, column)
+    return row | {name: as_text(row[name], f"`{column}`").removesuffix(tokenizer.eos_token) + tokenizer.eos_token}
+
+
+@register_handler
+def filter_length(row: Record, *, column: str = "text", min: int = 0, max: int | None = None) -> Record | None:
+    """Keep rows whose column has `min` to `max` characters, or items if it is a list."""
+    length = len(row[require_column(row, column)])
+    return row if min <= length and (max is None or length <= max) else None
+
+
+@lru_cache
+def _compile(source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"Handler 'template': line {error.lineno} of the template: {error.message}.") from None
