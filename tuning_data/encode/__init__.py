@@ -1,0 +1,1 @@
+"""Records to token blocks: chat spans, tokenizer back ends, and what each stage needs."""

@@ -1,0 +1,127 @@
+"""Encoders that are faster than `tokenizers`, behind one interface. None is trusted without a check."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from tuning_data.store.ragged import Ragged, offsets_of
+
+logger = logging.getLogger(__name__)
+
+# Texts to ids, with no special tokens added. It may raise on text that it cannot encode.
+Backend = Callable[[list[str]], Ragged]
+
+# The reference encodes this much in the time that a fast encoder takes to load.
+WORTH_LOADING_CHARS = 500_000
+_SAMPLE_TEXTS = 6
+_SAMPLE_CHARS = 1000
+_PROBES = (
+    "Hello, world! It's 2024; they'RE here, we'll see 1234567 and 3.14159.",
+    " one space first",
+    "  two  spaces,\ttab,\n\nlines \r\n and   \n   trailing   ",
+    "\n",
+    "def f(x):\n    return x**2  # ok\n\n\n\tif a<=b: pass",
+    "naïve café, cafe\u0301, ÅÅ ﬁ ½ ٣٤ Straße İi ǅ",
+    "日本語のテキスト，中文。한국어 Привет, мир! مرحبا हिन्दी ไทย",
+    "🙂👩\u200d👩\u200d👧 \u00a0\u2003\u3000\u2028\ufeff\u200b end",
+    "a" * 300 + " " * 70 + "=" * 130,
+)
+
+
+def from_fastokens(tokenizer_json: str) -> Backend:
+    import fastokens
+
+    encoder = fastokens.Tokenizer.from_json_str(tokenizer_json)
+
+    def encode(texts: list[str]) -> Ragged:
+        ids, offsets = encoder.encode_batch_flat(texts)
+        return Ragged(np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64))
+
+    return encode
+
+
+def from_gigatoken(source: str | Path) -> Backend:
+    """From `tokenizer.json` as text, or the path of a SentencePiece model."""
+    from gigatoken import Tokenizer
+
+    encode_one = (
+        Tokenizer.from_json(source) if isinstance(source, str) else Tokenizer.from_sentencepiece(source)
+    ).encode
+
+    def encode(texts: list[str]) -> Ragged:
+        # Its batch call returns an Awkward array, whose import takes longer than encoding 50 MB.
+        ids = list(map(encode_one, texts))
+        return Ragged(np.concatenate(ids).view(np.int32), offsets_of(list(map(len, ids))))
+
+    return encode
+
+
+class CheckedEncoder:
+    """The first of `loaders` that agrees with the reference on awkward text, and on a sample of every call."""
+
+    def __init__(
+        self, loaders: Sequence[Callable[[], Backend]], reference: Backend, special_texts: Sequence[str]
+    ) -> None:
+        self._loaders, self._reference = loaders, reference
+        self._special_texts = [*special_texts[:8], *special_texts[-4:]]
+        self._chars_seen = 0
+
+    def load(self) -> bool:
+        """Whether there is a fast encoder."""
+        self._chars_seen += WORTH_LOADING_CHARS
+        return self._backend is not None
+
+    def __call__(self, texts: list[str]) -> Ragged:
+        """The ids, from the reference where need be."""
+        ids, refused = self.fast(texts)
+        redone = np.flatnonzero(refused)
+        return ids.replaced(redone, self._reference([texts[row] for row in redone]))
+
+    def fast(self, texts: list[str]) -> tuple[Ragged, np.ndarray]:
+        """The ids, and the texts that are left to the reference."""
+        self._chars_seen += sum(map(len, texts))
+        if texts and self._chars_seen >= WORTH_LOADING_CHARS and self._backend:
+            if self._agrees(
+                self._backend, [text[:_SAMPLE_CHARS] for text in texts[:: -(-len(texts) // _SAMPLE_TEXTS)]]
+            ):
+                return _encode_what_it_can(self._backend, texts)
+            logger.warning("The fast encoder disagrees with this tokenizer, which now encodes everything itself.")
+            self._backend = None
+        return Ragged.of([()] * len(texts)), np.ones(len(texts), bool)
+
+    @cached_property
+    def _backend(self) -> Backend | None:
+        probes = [*_PROBES, *(f"{token}a{token} b {token}\n{token}{token} " for token in self._special_texts)]
+        for load in self._loaders:
+            try:
+                backend = load()
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException as error:  # a Rust panic is no `Exception`
+                logger.debug("A fast encoder does not take this tokenizer: %s", error)
+                continue
+            if not _encode_what_it_can(backend, probes[:1])[1].any() and self._agrees(backend, probes):
+                return backend
+        return None
+
+    def _agrees(self, backend: Backend, texts: list[str]) -> bool:
+        ids, refused = _encode_what_it_can(backend, texts)
+        expected = self._reference(texts)
+        return all(np.array_equal(ids[row], expected[row]) for row in np.flatnonzero(~refused).tolist())
+
+
+def _encode_what_it_can(backend: Backend, texts: list[str]) -> tuple[Ragged, np.ndarray]:
+    """The ids, and which texts the encoder refused. Those have no ids."""
+    try:
+        return backend(texts), np.zeros(len(texts), bool)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:
+        if len(texts) == 1:
+            return Ragged.of([[]]), np.ones(1, bool)
+    step = -(-len(texts) // 16)
+    ids, refused = zip(*(_encode_what_it_can(backend, texts[at : at + step]) for at in range(0, len(texts), step)))
+    return Ragged.concatenate(ids), np.concatenate(refused)
