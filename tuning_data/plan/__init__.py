@@ -1,0 +1,1 @@
+"""Planning on integers only: split, sample, cut, mix and pack."""
