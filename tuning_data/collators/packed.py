@@ -1,0 +1,45 @@
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tuning_data.collators._rows import Row, document_lengths, labels_of, padded
+from tuning_data.store.block import IGNORE
+from tuning_data.store.ragged import offsets_of
+
+
+@dataclass
+class PackedCollator:
+    """Keeps the documents of packed rows from seeing each other, under sdpa, eager and flash attention.
+
+    Each row stays one line of the batch, which distributed evaluation relies on. Its padding is one more document.
+    """
+
+    pad_token_id: int
+    pad_to_multiple_of: int | None = None
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
+        documents = [document_lengths(row) for row in rows]
+        ids = padded([row["input_ids"] for row in rows], self.pad_token_id, self.pad_to_multiple_of)
+        labels = padded([labels_of(row) for row in rows], IGNORE, self.pad_to_multiple_of)
+        lengths = np.concatenate([part for own in documents for part in (own, [ids.shape[1] - own.sum()])])
+        lengths = lengths[lengths > 0]
+        edges = offsets_of(lengths)
+        labels.flat[edges[:-1]] = IGNORE  # otherwise one document is asked to predict the next
+        positions = np.arange(ids.size) - np.repeat(edges[:-1], lengths)
+        numbers = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(ids.shape)
+        boundaries, longest = torch.from_numpy(edges.astype(np.int32)), int(lengths.max())
+        # Transformers reads documents from the positions only when there is neither an attention mask nor a cache.
+        return {
+            "input_ids": torch.from_numpy(ids),
+            "labels": torch.from_numpy(labels),
+            "position_ids": torch.from_numpy(positions.reshape(ids.shape)),
+            "use_cache": False,
+            "cu_seq_lens_q": boundaries,
+            "cu_seq_lens_k": boundaries,
+            "max_length_q": longest,
+            "max_length_k": longest,
+            "seq_idx": torch.from_numpy(numbers - numbers[:, :1]),
+        }

@@ -1,0 +1,201 @@
+from collections.abc import Sequence
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from tuning_data.collators._noise import masked_share, span_runs, subkeys, uniform
+from tuning_data.collators._rows import Row, padded, padded_inputs
+from tuning_data.config import UL2Config
+from tuning_data.encode.reference import Reference
+from tuning_data.errors import ConfigError, DataError, show
+from tuning_data.plan.denoisers import Limits, Mixture, Task
+from tuning_data.plan.sample import scramble
+from tuning_data.store.block import IGNORE
+from tuning_data.store.ragged import Ragged, offsets_of, ranges, sums
+
+_MODE_PREFIXES = {
+    "text": {"r": "[NLU]", "x": "[NLG]", "s": "[S2S]"},
+    "token": {kind: f"<extra_id_{kind}>" for kind in "rxs"},
+    "none": dict.fromkeys("rxs", ""),
+}
+_ATTEMPTS = 12
+
+
+class UL2Collator:
+    """Corrupts rows of `input_ids`. `options` are the keys of a recipe's `ul2` section.
+
+    A row's noise follows from `seed` and its `noise_key`. Rows without one take it from the batch's content and from
+    `set_epoch`. A row is never cut: one that no denoiser can fit into `max_length` is an error.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        max_length: int | None = None,
+        encoder_decoder: bool = True,
+        seed: int = 42,
+        **options: Any,
+    ) -> None:
+        config = UL2Config(**options)
+        vocabulary = tokenizer.get_vocab()
+        names = takewhile(vocabulary.__contains__, (config.sentinel.replace("{}", str(number)) for number in count()))
+        self._sentinels = np.array([vocabulary[name] for name in names], np.int64)
+        if not len(self._sentinels) or tokenizer.eos_token_id is None:
+            raise ConfigError(
+                f"Denoising needs an EOS token and sentinels such as {show(config.sentinel.replace('{}', '0'))}. "
+                "Add them "
+                "to the tokenizer and resize the model's embeddings, or set `ul2.sentinel` to tokens that it has."
+            )
+        self._eos = tokenizer.eos_token_id
+        self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self._encoder_decoder, self._seed, self._epoch = encoder_decoder, seed, 0
+        self._never_masked = (
+            None if config.never_mask is None else _token_id(vocabulary, config.never_mask, "never_mask")
+        )
+        self._starts_word = _word_starts(vocabulary, tokenizer.all_special_ids) if config.whole_words else None
+        prefixes = [_prefix_ids(tokenizer, vocabulary, config, denoiser) for denoiser in config.denoisers]
+        longest = max_length or np.inf
+        targets = config.max_target_length or longest
+        limits = Limits(len(self._sentinels), longest, targets, np.inf if encoder_decoder else longest)
+        self._mixture = Mixture(config, prefixes, limits)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
+        arrays = [np.asarray(row["input_ids"], np.int64) for row in rows]
+        texts = Ragged(np.concatenate(arrays), offsets_of(list(map(len, arrays))))
+        if not texts.lengths.all():
+            raise DataError("A row has no `input_ids`, and so nothing to denoise. Filter out empty rows.")
+        keys = self._keys(rows, texts)
+        kinds = self._kinds(rows, keys, texts.lengths)
+        inputs, targets = self._corrupt(texts, self._mask(texts, keys, kinds), keys)
+        eos = [self._eos]
+        prefixes = [self._mixture.tasks[kind].prefix for kind in kinds.tolist()]
+        sources = [np.concatenate([prefix, inputs[row], eos]).astype(np.int64) for row, prefix in enumerate(prefixes)]
+        labels = [np.concatenate([targets[row], eos]) for row in range(len(rows))]
+        if not self._encoder_decoder:
+            pairs = list(zip(sources, labels))
+            sources = [np.concatenate(pair) for pair in pairs]
+            labels = [np.concatenate([np.full(len(source), IGNORE), target]) for source, target in pairs]
+        return padded_inputs(sources, self._pad, None) | {"labels": torch.from_numpy(padded(labels, IGNORE))}
+
+    def _keys(self, rows: Sequence[Row], texts: Ragged) -> np.ndarray:
+        batch = (
+            0
+            if all("noise_key" in row for row in rows)
+            else xxhash.xxh3_64_intdigest(texts.values.data, self._epoch) >> 1
+        )
+        keys = np.array([int(row.get("noise_key", batch + at)) % 2**64 for at, row in enumerate(rows)], np.uint64)
+        return scramble(scramble(keys) ^ scramble(np.array([self._seed + 1], np.uint64)))
+
+    def _kinds(self, rows: Sequence[Row], keys: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if all("denoiser" in row for row in rows):
+            return np.array([int(row["denoiser"]) for row in rows])
+        mixture = self._mixture
+        chances = np.cumsum(
+            [task.fits(lengths, mixture.limits) * weight for task, weight in zip(mixture.tasks, mixture.weights)],
+            axis=0,
+        )
+        if not chances[-1].all():
+            raise DataError(
+                f"A row of {lengths[chances[-1].argmin()]} tokens is too long for every denoiser; the longest takes "
+                f"{mixture.raw_lengths.max()}. Split the text, or raise `max_length`."
+            )
+        return (chances <= uniform(subkeys(keys, 10))[:, 0] * chances[-1]).sum(axis=0)
+
+    def _mask(self, texts: Ragged, keys: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+        mask = np.empty(len(texts.values), bool)
+        for kind in set(kinds.tolist()):
+            rows = np.flatnonzero(kinds == kind)
+            task, lengths = self._mixture.tasks[kind], texts.lengths[rows]
+            wanted = lengths * masked_share(task, subkeys(keys[rows], 11))
+            for attempt in range(_ATTEMPTS):
+                tokens = ranges(texts.offsets[rows], lengths)
+                own = Ragged(texts.values[tokens], offsets_of(lengths))
+                mask[tokens], correction = self._attempt(task, own, subkeys(keys[rows], 20 + attempt), wanted)
+                again = correction != 0
+                rows, lengths, wanted = rows[again], lengths[again], (wanted + correction)[again]
+                if not len(rows):
+                    break
+        return mask
+
+    def _attempt(
+        self, task: Task, texts: Ragged, keys: np.ndarray, wanted: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A mask, and for each row that it does not suit, how many more tokens to mask when trying again."""
+        lengths, limits = texts.lengths, self._mixture.limits
+        masked, spans = task.counts(lengths, wanted)
+        spans = np.minimum(spans, limits.sentinels)
+        runs = span_runs(task, keys, lengths, masked, spans)
+        mask = np.repeat(ranges(np.zeros_like(spans), 2 * spans + 1) % 2 == 1, runs)
+        if self._starts_word is None and self._never_masked is None:
+            return mask, np.zeros(len(texts))
+        if self._starts_word is not None:
+            starts_word = self._starts_word[texts.values]
+            starts_word[texts.offsets[:-1]] = True
+            mask = mask[starts_word][np.cumsum(starts_word) - 1]
+        if self._never_masked is not None:
+            mask &= texts.values != self._never_masked
+        mask &= _span_numbers(mask, texts)[1] < limits.sentinels
+        masked, spans = sums(mask, texts.offsets), sums(_span_numbers(mask, texts)[0], texts.offsets)
+        long_input, long_target = task.excess(lengths, masked, spans, limits)
+        return mask, np.where(long_target > 0, -long_target, np.maximum(long_input, spans == 0))
+
+    def _corrupt(self, texts: Ragged, mask: np.ndarray, keys: np.ndarray) -> tuple[Ragged, Ragged]:
+        opens, numbers = _span_numbers(mask, texts)
+        sentinels = self._sentinels[numbers[opens]]
+        inputs = texts.values.copy()
+        inputs[opens] = sentinels
+        stays = opens | ~mask
+        span_starts = np.flatnonzero(opens[mask])
+        span_counts = sums(opens, texts.offsets)
+        targets = np.insert(texts.values[mask], span_starts, sentinels)
+        if self._mixture.config.permute_spans and len(sentinels):
+            tickets = uniform(subkeys(keys, 12), span_counts.max())[np.arange(span_counts.max()) < span_counts[:, None]]
+            order = np.lexsort((tickets, np.repeat(np.arange(len(texts)), span_counts)))
+            targets = (
+                Ragged(targets, np.append(span_starts + np.arange(len(span_starts)), len(targets))).take(order).values
+            )
+        return Ragged(inputs[stays], offsets_of(stays)[texts.offsets]), Ragged(
+            targets, offsets_of(sums(mask, texts.offsets) + span_counts)
+        )
+
+
+def _span_numbers(mask: np.ndarray, texts: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    """Which tokens open a span, and for each token the number within its row of the latest span."""
+    opens = mask.copy()
+    opens[1:] &= ~mask[:-1]
+    opens[texts.offsets[:-1]] = mask[texts.offsets[:-1]]
+    opened = offsets_of(opens)
+    return opens, opened[1:] - 1 - np.repeat(opened[texts.offsets[:-1]], texts.lengths)
+
+
+def _token_id(vocabulary: dict[str, int], token: str, option: str) -> int:
+    if token not in vocabulary:
+        raise ConfigError(
+            f"`ul2.{option}` needs the token {show(token)}. Add it to the tokenizer, or change the option."
+        )
+    return vocabulary[token]
+
+
+def _prefix_ids(tokenizer: Any, vocabulary: dict[str, int], config: UL2Config, denoiser: Any) -> list[int]:
+    prefix = _MODE_PREFIXES[config.mode_prefix][denoiser.kind] if denoiser.prefix is None else denoiser.prefix
+    if prefix and config.mode_prefix == "token":
+        return [_token_id(vocabulary, prefix, "mode_prefix")]
+    return Reference(tokenizer).ids([prefix])[0].tolist()
+
+
+def _word_starts(vocabulary: dict[str, int], special_ids: list[int]) -> np.ndarray:
+    """SentencePiece and byte-level vocabularies mark where a word starts, and WordPiece marks where it goes on."""
+    marks_starts = sum(token[:1] in "▁Ġ" for token in vocabulary) > sum(token.startswith("##") for token in vocabulary)
+    starts = np.ones(max(vocabulary.values()) + 1, bool)
+    starts[list(vocabulary.values())] = [
+        token[:1] in "▁ĠĊ" if marks_starts else token[:2] != "##" for token in vocabulary
+    ]
+    starts[special_ids] = True
+    return starts

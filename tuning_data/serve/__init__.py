@@ -1,0 +1,1 @@
+"""Indexed and streamed datasets, and what each trainer needs."""

@@ -1,0 +1,180 @@
+"""Prepared rows as the datasets, collator and callbacks that a trainer or a loop takes."""
+
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+
+from tuning_data.collators import PackedCollator, PaddedCollator, PairwiseCollator
+from tuning_data.config import DataConfig
+from tuning_data.errors import ConfigError
+from tuning_data.plan.pack import best_fit, padded_batches
+from tuning_data.report import Report
+from tuning_data.serve.indexed import as_dataset
+from tuning_data.serve.isolation import why_packs_leak
+from tuning_data.serve.loaders import EpochSampler, StreamLoader
+from tuning_data.serve.resume import SEEKS_INSTEAD, EndlessReader, Layout, StreamCallback
+from tuning_data.serve.rows import BatchRows, MeasuredRows, NoiseKeyedRows, Rows
+from tuning_data.serve.stream import Stream, endless_dataset
+from tuning_data.serve.trainers import TOKEN_STAGES, Settings
+
+_EVALUATION_EPOCH = 2**26  # fixed, and one that training never reaches
+
+
+@dataclass
+class Prepared:
+    """`config` is the one that the rows were made with. `own_collator` replaces the one that it implies."""
+
+    config: DataConfig
+    train: Rows | Stream
+    evaluation: dict[str, Rows]
+    counted: Report
+    pad_token_id: int
+    own_collator: Any = None
+    _epoch: Any = field(default_factory=lambda: torch.zeros((), dtype=torch.int64))
+
+    @property
+    def report(self) -> Report:
+        if not isinstance(self.train, Stream) or not (reports := self.train.journal.reports()):
+            return self.counted
+        measure = "rows_kept" if self.config.mix_by == "rows" else self.config.mix_by
+        for own in reports.values():
+            own.share = getattr(own, measure) / max(sum(getattr(each, measure) for each in reports.values()), 1)
+        return replace(self.counted, datasets=reports)
+
+    @cached_property
+    def train_dataset(self) -> Any:
+        return self.train.dataset() if isinstance(self.train, Stream) else self._dataset(self.train, self._epoch)
+
+    @cached_property
+    def eval_dataset(self) -> Any:
+        return _one_or_many({name: self._dataset(rows, _EVALUATION_EPOCH) for name, rows in self.evaluation.items()})
+
+    @cached_property
+    def collator(self) -> Any:
+        if self.own_collator or self.config.stage not in TOKEN_STAGES:
+            return self.own_collator or list
+        if self.config.stage == "rm":
+            return PairwiseCollator(self.pad_token_id)
+        if self._isolates_packs:
+            return PackedCollator(self.pad_token_id)
+        return PaddedCollator(self.pad_token_id, encoder_decoder=bool(self.config.encoder_decoder))
+
+    @property
+    def _isolates_packs(self) -> bool:
+        config = self.config
+        return (
+            config.packs and config.isolate_documents and config.stage in ("pt", "sft") and not config.encoder_decoder
+        )
+
+    def trainer_kwargs(self, model: Any, args: Any) -> dict[str, Any]:
+        config, settings = self.config, Settings(model, args)
+        leak = why_packs_leak(model) if self._isolates_packs or config.batch_tokens else None
+        if leak and self._isolates_packs:
+            remedy = "`isolate_documents: false`, or " * (config.stage == "pt") + "`packing: false`"
+            raise ConfigError(f"Packing is refused, as documents would leak into each other: {leak}. Set {remedy}.")
+        max_length = max((entry.max_length for entry in config.resolved()[0]), default=config.max_length)
+        settings.for_stage(
+            config, max_length, self.pad_token_id, None if isinstance(self.train, Stream) else len(self.train.lengths)
+        )
+
+        def served(rows: Rows, epoch: Any) -> Any:
+            rows = self._in_token_batches(rows, flatten=not leak) if config.batch_tokens else rows
+            if config.stage in TOKEN_STAGES and args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
+                rows = MeasuredRows(rows, args.length_column_name)
+            return self._dataset(rows, epoch)
+
+        callbacks: list[Any] = [_EpochCallback(self._epoch)] if config.stage == "ul2" else []
+        train = (
+            self._endless(self.train, args, settings, callbacks)
+            if isinstance(self.train, Stream)
+            else served(self.train, self._epoch)
+        )
+        evaluation = _one_or_many({name: served(rows, _EVALUATION_EPOCH) for name, rows in self.evaluation.items()})
+        kwargs = {
+            "model": model,
+            "args": args,
+            "train_dataset": train,
+            "eval_dataset": evaluation,
+            "callbacks": callbacks,
+        }
+        if config.stage in TOKEN_STAGES:
+            kwargs["data_collator"] = (
+                PackedCollator(self.pad_token_id) if config.batch_tokens and not leak else self.collator
+            )
+        settings.log()
+        return kwargs
+
+    def train_dataloader(self, batch_size: int, **options: Any) -> Any:
+        if isinstance(self.train, Stream):
+            return StreamLoader(self.train, self.collator, batch_size, **options)
+        dataset = self._for_loop(self.train, self._epoch, batch_size)
+        sampler = EpochSampler(len(dataset), self.config.seed, self._epoch.fill_)
+        return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=self.collator, **options)
+
+    def eval_dataloader(self, batch_size: int, **options: Any) -> Any:
+        datasets = {name: self._for_loop(rows, _EVALUATION_EPOCH, batch_size) for name, rows in self.evaluation.items()}
+        return _one_or_many(
+            {name: DataLoader(own, batch_size, collate_fn=self.collator, **options) for name, own in datasets.items()}
+        )
+
+    def _for_loop(self, rows: Rows, epoch: Any, batch_size: int) -> Any:
+        if self.config.batch_tokens and batch_size != 1:
+            raise ConfigError("With `batch_tokens`, each row is a whole batch. Pass a batch size of 1.")
+        return self._dataset(
+            self._in_token_batches(rows, flatten=self._isolates_packs) if self.config.batch_tokens else rows, epoch
+        )
+
+    def _dataset(self, rows: Rows, epoch: Any) -> Any:
+        if self.config.stage == "ul2":
+            self._epoch.share_memory_()  # so that it reaches persistent workers
+            rows = NoiseKeyedRows(rows, epoch)
+        dataset = as_dataset(rows, uuid.uuid4().hex)
+        if self.config.stage == "ul2" and epoch is self._epoch:
+            dataset.set_epoch = self._epoch.fill_
+        return dataset
+
+    def _in_token_batches(self, rows: Rows, *, flatten: bool) -> Rows:
+        budget = self.config.batch_tokens or 0
+        if self.config.encoder_decoder or self.own_collator:
+            raise ConfigError("`batch_tokens` serves text-only decoder models. Remove it.")
+        return BatchRows(
+            rows,
+            best_fit(rows.lengths, max(budget, int(rows.lengths.max())))
+            if flatten
+            else padded_batches(rows.lengths, budget),
+        )
+
+    def _endless(self, stream: Stream, args: Any, settings: Settings, callbacks: list[Any]) -> Any:
+        if args.max_steps <= 0:
+            raise ConfigError(
+                "A stream has no length, so the trainer cannot count epochs. Set `max_steps` in its arguments."
+            )
+        if args.accelerator_config.split_batches:
+            raise ConfigError("Each rank reads its own share of a stream, so `split_batches` cannot apply. Remove it.")
+        settings.set(args.accelerator_config, "dispatch_batches", False, "each rank reads its own share")
+        settings.set(args, "dataloader_in_order", True, "resuming counts on it")
+        # GRPO and RLOO repeat each prompt across ranks, so every rank reads them all, and resumes by skipping.
+        is_split = self.config.stage != "prompt"
+        layout = Layout(args.world_size, args.dataloader_num_workers, args.train_batch_size)
+        reader = EndlessReader(stream, layout, arrays=self.config.stage in TOKEN_STAGES, is_split=is_split)
+        if is_split:
+            callbacks.append(StreamCallback(reader, resumes=args.ignore_data_skip is not True))
+            settings.set(args, "ignore_data_skip", args.ignore_data_skip or SEEKS_INSTEAD, "the stream seeks instead")
+        return endless_dataset(reader, splittable=is_split)
+
+
+class _EpochCallback(TrainerCallback):
+    def __init__(self, epoch: Any) -> None:
+        self._epoch = epoch
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epoch.fill_(int(state.epoch or 0))
+
+
+def _one_or_many(named: dict[str, Any]) -> Any:
+    return named if len(named) > 1 else next(iter(named.values()), None)
