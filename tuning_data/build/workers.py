@@ -1,0 +1,188 @@
+"""Where shards are encoded: in this process, in a pool of forks, or on Ray. All run the same function."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import psutil
+
+from tuning_data.errors import ConfigError, DataError
+
+Task = TypeVar("Task")
+
+_job: Callable[[Any], Any]
+
+
+class Job(Protocol):
+    """A picklable function of one task."""
+
+    def __call__(self, task: Any, /) -> Any: ...
+
+    def warm_up(self) -> None:
+        """Load what forked workers should share."""
+
+
+class Workers(Protocol):
+    count: int
+
+    def submit(self, task: Any) -> Future[Any]: ...
+
+    def close(self) -> None: ...
+
+
+def usable_cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def run_in_order(
+    job: Job, tasks: Iterable[Task], size: Callable[[Task], int], *, executor: str = "local", count: int | None = None
+) -> Generator[tuple[Task, Any], None, None]:
+    """Each task with its result, reading only a few tasks ahead. A task of size 0 needs no work, and gives None.
+
+    The first half megabyte is done here, as starting workers would take longer.
+    """
+    workers: Workers | None = None
+    pending: deque[tuple[Task, Future[Any]]] = deque()
+    seen = 0
+    try:
+        for task in tasks:
+            seen += size(task)
+            if workers is None and size(task) and (executor == "ray" or seen > 500_000):
+                workers = _RayWorkers(job) if executor == "ray" else _forks(job, count)
+            pending.append(
+                (task, workers.submit(task) if workers and size(task) else _done(job(task) if size(task) else None))
+            )
+            while pending and (pending[0][1].done() or len(pending) > 2 * (workers.count if workers else 0)):
+                yield pending[0][0], pending.popleft()[1].result()
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+    except BrokenProcessPool:
+        raise DataError(
+            "A worker process died, perhaps out of memory. Run again to go on, with a lower `num_workers`."
+        ) from None
+    finally:
+        if workers:
+            workers.close()
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
+def _forks(job: Job, count: int | None) -> Workers:
+    job.warm_up()
+    count = usable_cores() if count is None else count
+    can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
+    return _Forks(job, count) if count > 1 and can_fork else _InProcess(job)
+
+
+class _InProcess:
+    count = 0
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def submit(self, task: Any) -> Future[Any]:
+        return _done(self._job(task))
+
+    def close(self) -> None:
+        pass
+
+
+class _Forks:
+    """Forks start at once, share the loaded tokenizer, and run handlers that could not be pickled."""
+
+    def __init__(self, job: Job, count: int) -> None:
+        self.count = count
+        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork, (job, os.getpid()))
+        with _quiet_forking():
+            self._pool.submit(int)  # the first task forks them all
+
+    def submit(self, task: Any) -> Future[Any]:
+        return self._pool.submit(_run, task)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _quiet_forking() -> Iterator[None]:
+    """Each fork is one thread by design, so there is nothing to warn of."""
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            yield
+    finally:
+        os.environ.pop("TOKENIZERS_PARALLELISM")
+        os.environ.update({} if before is None else {"TOKENIZERS_PARALLELISM": before})
+
+
+def _start_fork(job: Job, parent: int) -> None:
+    global _job
+    _job = job
+    gc.freeze()  # or each collection walks, and so copies, all that the parent imported
+    gc.set_threshold(50_000)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+
+
+def _exit_with(parent: int) -> None:
+    """An orphan would wait for tasks forever, and keep the parent's locks."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _run(task: Any) -> Any:
+    return _job(task)
+
+
+class _RayWorkers:
+    """Actors that each hold the job. Ray restarts one that dies, and gives it its task again."""
+
+    def __init__(self, job: Job) -> None:
+        try:
+            import ray
+        except ImportError:
+            raise ConfigError("`executor: ray` needs Ray. Install this package with the extra `ray`.") from None
+        self._ray = ray
+        self._is_ours = not ray.is_initialized()
+        if self._is_ours:
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            ray.init(include_dashboard=False, log_to_driver=False)  # joins a running cluster, if there is one
+        self.count = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        actor = ray.remote(num_cpus=1, max_restarts=3, max_task_retries=3)(_RayActor)
+        stored_job = ray.put(job)
+        self._actors = deque(actor.remote(stored_job) for _ in range(self.count))
+
+    def submit(self, task: Any) -> Future[Any]:
+        self._actors.rotate()
+        return self._actors[0].run.remote(task).future()
+
+    def close(self) -> None:
+        for actor in self._actors:
+            self._ray.kill(actor)
+        if self._is_ours:
+            self._ray.shutdown()
+
+
+class _RayActor:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def run(self, task: Any) -> Any:
+        return self._job(task)

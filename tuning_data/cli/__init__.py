@@ -1,0 +1,107 @@
+"""The `tuning-data` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuning_data.cli.cache import cache_app
+from tuning_data.cli.megatron import megatron
+from tuning_data.errors import TuningDataError, printable
+
+app = typer.Typer(
+    help="Turn the data that you have into the batches that a stock trainer needs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+SourceArgument = Annotated[str, typer.Argument(help="A recipe, another tool's config, or (with --model) a data file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Such as data.max_length=4096.", show_default=False)]
+Model = Annotated[str | None, typer.Option(help="The model's name or folder, in place of the recipe's.")]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", help="A Python file or module with handlers or reward functions.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def prepare(
+    source: SourceArgument,
+    overrides: Overrides = None,
+    model: Model = None,
+    imports: Imports = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tokenize and plan the data, save `tokenized_path` if it is set, and print the report."""
+    from tuning_data.cli.loading import data_module, print_report, recipe_for
+
+    print_report(data_module(recipe_for(source, overrides, model, imports)).report, as_json=as_json)
+
+
+@app.command()
+def inspect(
+    source: SourceArgument,
+    overrides: Overrides = None,
+    model: Model = None,
+    imports: Imports = None,
+    rows: Annotated[int, typer.Option(min=0, help="How many rows of each dataset to show.")] = 3,
+    sample: Annotated[int | None, typer.Option(min=1, help="Read only this many rows of each dataset.")] = None,
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(help="Also write one self-contained page.")] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with status 1 if there is any finding.")] = False,
+) -> None:
+    """Show what the model will learn: trained tokens, lengths and findings. Needs no weights."""
+    from tuning_data.cli.loading import recipe_for
+
+    recipe = recipe_for(source, overrides, model, imports)
+    from tuning_data.cli.inspect import show_inspection
+
+    if show_inspection(recipe, rows=rows, sample=sample, as_json=as_json, html=html).findings and strict:
+        raise typer.Exit(1)
+
+
+@app.command()
+def train(source: SourceArgument, overrides: Overrides = None, model: Model = None, imports: Imports = None) -> None:
+    """Train with the stage's stock trainer. Start it with `accelerate launch -m tuning_data train` for many devices."""
+    from tuning_data.cli.loading import import_modules, recipe_for
+
+    recipe = recipe_for(source, overrides, model, imports)
+    from tuning_data.cli.train import run_training
+
+    run_training(recipe, import_modules(imports))
+
+
+@app.command()
+def convert(
+    source: Annotated[
+        str, typer.Argument(help="A config of LLaMA-Factory, LLamaTuner, fms-hf-tuning, axolotl or qlora-pipe.")
+    ],
+    overrides: Overrides = None,
+) -> None:
+    """Print another tool's config as a recipe."""
+    from tuning_data.compat import recipe_text
+
+    sys.stdout.write(recipe_text(source, overrides or ()))
+
+
+app.command()(megatron)
+app.add_typer(cache_app, name="cache")
+
+
+def main() -> None:
+    logger = logging.getLogger("tuning_data")
+    logger.addHandler(_Messages())
+    logger.propagate = False
+    try:
+        app(prog_name="tuning-data")
+    except TuningDataError as error:
+        sys.exit(f"Error: {printable(str(error))}")
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(record.getMessage()), file=sys.stderr)

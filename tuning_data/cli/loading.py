@@ -1,0 +1,95 @@
+"""From a command's arguments to a recipe, a tokenizer and a `DataModule`."""
+
+import importlib
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from tuning_data.build.rendezvous import is_main_process
+from tuning_data.compat import is_config_file, load_recipe
+from tuning_data.config.recipe import Recipe
+from tuning_data.errors import ConfigError
+from tuning_data.report import Report
+
+if TYPE_CHECKING:
+    from tuning_data.module import DataModule
+
+
+def recipe_for(source: str, overrides: list[str] | None, model: str | None, imports: list[str] | None) -> Recipe:
+    import_modules(imports)
+    recipe = load_recipe(source if is_config_file(source) else {"datasets": [source]}, overrides or ())
+    if model:
+        recipe = recipe.model_copy(update={"model": recipe.model | {"model_name_or_path": model}})
+    if not recipe.model.get("model_name_or_path"):
+        raise ConfigError("No model is named, and its tokenizer is needed. Pass --model, or set `model` in the recipe.")
+    return recipe
+
+
+def import_modules(names: list[str] | None) -> list[ModuleType]:
+    modules = []
+    for name in names or ():
+        is_file = name.endswith(".py")
+        if is_file and not Path(name).is_file():
+            raise ConfigError(f"--import: there is no file {name}.")
+        sys.path.insert(0, str(Path(name).absolute().parent if is_file else Path.cwd()))
+        try:
+            modules.append(importlib.import_module(Path(name).stem if is_file else name))
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"--import {name}: {error}.") from None
+    return modules
+
+
+@contextmanager
+def loading(what: str, name: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().split("\n")[0].rstrip(".")
+        raise ConfigError(f"Cannot load the {what} of {name}: {cause}. Check the model's name or folder.") from error
+
+
+def hub_options(recipe: Recipe) -> dict[str, Any]:
+    trusted = recipe.model.get("trust_remote_code") is True or recipe.training.get("trust_remote_code") is True
+    return {"revision": recipe.model.get("model_revision"), "trust_remote_code": trusted}
+
+
+def model_config(recipe: Recipe) -> Any:
+    """None for a folder that holds only a tokenizer."""
+    from transformers import AutoConfig
+
+    name = str(recipe.model["model_name_or_path"])
+    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
+        return None
+    with loading("config", name):
+        return AutoConfig.from_pretrained(name, **hub_options(recipe))
+
+
+def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
+    from transformers import AutoProcessor, AutoTokenizer
+
+    name = str(recipe.model["model_name_or_path"])
+    has_vision = getattr(model_config(recipe), "vision_config", None) is not None
+    with loading("processor" if has_vision else "tokenizer", name):
+        loaded = (AutoProcessor if has_vision else AutoTokenizer).from_pretrained(name, **hub_options(recipe))
+    return (loaded.tokenizer, loaded) if hasattr(loaded, "image_processor") else (loaded, None)
+
+
+def data_module(recipe: Recipe) -> "DataModule":
+    from tuning_data.module import DataModule
+
+    return DataModule(recipe.data, *tokenizer_and_processor(recipe))
+
+
+def print_report(report: Report, *, as_json: bool = False) -> None:
+    if not is_main_process():
+        return
+    if sys.stdout.isatty() and not as_json:
+        Console().print(report)
+    else:
+        print(json.dumps(report.to_dict(), indent=2) if as_json else report)

@@ -1,0 +1,156 @@
+"""An axolotl dataset's `type`, as a format, columns and handlers."""
+
+import string
+from typing import Any
+
+from tuning_data.compat.draft import OWN_TEMPLATE, Draft, Keys, column, literal, optional, rendered
+
+# Stanford Alpaca's prompt, which a model trained on it needs to the letter.
+_ALPACA = (
+    "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
+    "\n\n### Instruction:\n{{instruction}}\n\n{}### Response:\n"
+)
+_WITH_INPUT = _ALPACA.format(", paired with an input that provides further context", "### Input:\n{input}\n\n")
+_WITHOUT_INPUT = _ALPACA.format("", "")
+# For the types `chatml.NAME` and `llama3.NAME`: the columns that may hold the prompt.
+_PROMPTS = {
+    "dpo": {
+        "default": ("prompt", "input", "question", "instruction"),
+        "intel": ("question",),
+        "icr": ("input",),
+        "prompt_pairs": ("prompt",),
+        "ultra": ("prompt",),
+        "argilla": ("instruction",),
+        "argilla_chat": (),
+    },
+    "kto": {
+        "intel": ("question",),
+        "prompt_pairs": ("prompt",),
+        "ultra": ("prompt",),
+        "argilla": ("instruction",),
+        "argilla_chat": (),
+    },
+}
+_UNREAD = dict.fromkeys(("system", "tools", "history"))
+
+
+def layout(theirs: Keys, draft: Draft) -> dict[str, Any]:
+    kind, stage = theirs.take("type", (str, dict), ""), draft.data["stage"]
+    if isinstance(kind, dict):
+        fields = Keys(kind, f"{theirs.place}, type")
+        entry = _formatted_preference(fields, stage) if stage in _PROMPTS else _formatted_instruction(fields, draft)
+        fields.finish()
+        return entry
+    family, _, variant = kind.partition(".")
+    if kind in ("", "passthrough", "passthrough.default", "bradley_terry.chat_template"):
+        return {}
+    if family in ("chatml", "llama3") and variant in _PROMPTS.get(stage, ()):
+        draft.notes.append(OWN_TEMPLATE.format(f"the layout of `type: {kind}`"))
+        return _templated_preference(_PROMPTS[stage][variant], variant, stage)
+    if kind in ("chat_template", "chat_template.default", "sharegpt"):
+        return _conversation(theirs, kind)
+    if kind == "alpaca":
+        return _instruction(
+            _WITH_INPUT, _WITHOUT_INPUT, {name: name for name in ("instruction", "input", "output")}, draft
+        )
+    if kind == "completion":
+        return {"format": "text", "columns": {"text": theirs.take("field", str, "text")}}
+    if kind != "input_output":
+        theirs.refuse(f"type: {kind}", "Describe the layout as a user-defined `type`, or write a handler.")
+    return {"format": "segments"}
+
+
+def _conversation(theirs: Keys, kind: str) -> dict[str, Any]:
+    properties = theirs.section("message_property_mappings")
+    columns = {
+        "messages": theirs.take("field_messages", str) or theirs.take("field", str),
+        "role": properties.take("role", str) or theirs.take("message_field_role", str),
+        "content": properties.take("content", str) or theirs.take("message_field_content", str),
+        "train": theirs.take("message_field_training", str),
+        "reasoning_content": theirs.take("field_thinking", str),
+        **{name: theirs.take(f"field_{name}", str) for name in ("tools", "system", "chosen", "rejected")},
+    }
+    properties.finish()
+    entry: dict[str, Any] = {
+        "format": "messages",
+        "columns": {ours: name for ours, name in columns.items() if name and name != ours},
+    }
+    roles = theirs.section("roles")
+    entry["roles"] = {str(name): role for role in roles.rest() for name in roles.take(role, list) if name != role}
+    trained = {
+        entry["roles"].get(str(role), str(role)) for role in theirs.take("roles_to_train", list, ["assistant"])
+    } - {"gpt"}
+    if {"user", "assistant", "system"} <= trained:
+        entry["train_on"] = "all"
+    elif trained - {"assistant"}:
+        theirs.refuse("roles_to_train", "Train the assistant or every role, or flag messages with `train`.")
+    theirs.only(train_on_eos="turn", train_on_eot="turn", drop_system_message=False, message_field_training_detail=None)
+    theirs.drop(
+        "split_thinking", "template_thinking_key", "conversation"
+    )  # the template shows where it wants reasoning
+    return entry
+
+
+def _formatted_instruction(fields: Keys, draft: Draft) -> dict[str, Any]:
+    names = {name: fields.take(f"field_{name}", str, name) for name in ("instruction", "input", "output", "system")}
+    default, wrapping = fields.take("system_prompt", str, ""), fields.take("system_format", str, "{system}")
+    system = f"{{% set default %}}{literal(default)}{{% endset %}}"
+    system += f"{{% set system = {optional(names['system'])} or default %}}"
+    system += f"{{% if system %}}{_jinja(wrapping, {'system': 'system'}, fields)}{{% endif %}}"
+    formats = (
+        fields.take("format", str, "{instruction} {input} "),
+        fields.take("no_input_format", str, "{instruction} "),
+    )
+    return _instruction(*formats, names, draft, system, fields)
+
+
+def _instruction(
+    with_input: str, without: str, names: dict[str, str], draft: Draft, system: str = "", fields: Keys | None = None
+) -> dict[str, Any]:
+    values = {"instruction": column(names["instruction"]), "input": f"{optional(names['input'])} or ''"}
+    first, second = (_jinja(text, values, fields) for text in (with_input, without))
+    prompt = f"{system}{{% if {optional(names['input'])} %}}{first}{{% else %}}{second}{{% endif %}}"
+    draft.notes.append("A prompt and its reply are tokenized as one text, as the model will meet them.")
+    columns = {"prompt": "formatted_prompt", "completion": names["output"], **_UNREAD}
+    return {"format": "prompt_completion", "handlers": [rendered("formatted_prompt", prompt)], "columns": columns}
+
+
+def _formatted_preference(fields: Keys, stage: str) -> dict[str, Any]:
+    sides = ("prompt", "chosen", "rejected") if stage == "dpo" else ("prompt", "completion")
+    values = {name: column(fields.take(f"field_{name}", str, name)) for name in sides}
+    values["system"] = f"{optional(fields.take('field_system', str, 'system'))} or ''"
+    handlers = [
+        rendered(f"formatted_{side}", _jinja(fields.take(f"{side}_format", str, f"{{{side}}}"), values, fields))
+        for side in sides
+    ]
+    label = {"label": fields.take("field_label", str, "label")} if stage == "kto" else {}
+    return {"handlers": handlers, "columns": {side: f"formatted_{side}" for side in sides} | label | _UNREAD}
+
+
+def _templated_preference(prompts: tuple[str, ...], variant: str, stage: str) -> dict[str, Any]:
+    if not prompts:  # the replies hold the prompt
+        return {"columns": {"messages": "completion"} if stage == "kto" else {}}
+    sources = {"instruction": prompts}
+    if stage == "dpo" and variant in ("default", "argilla"):
+        sources |= {side: (side, f"{side}_response") for side in ("chosen", "rejected")}
+    choices = {ours: names for ours, names in sources.items() if len(names) > 1}
+    handlers = [
+        rendered(ours, "{{ ", *(f"{optional(name)} or " for name in names[:-1]), column(names[-1]), " }}")
+        for ours, names in choices.items()
+    ]
+    columns = {"input": None, **({} if "instruction" in choices else {"instruction": prompts[0]})}
+    return {"format": "alpaca", "handlers": handlers, "columns": columns}
+
+
+def _jinja(text: str, values: dict[str, str], fields: Keys | None) -> str:
+    """From a Python format string, which is never itself formatted: it could reach attributes."""
+    try:
+        pieces = list(string.Formatter().parse(text))
+        if any(spec or conversion for _, _, spec, conversion in pieces):
+            raise ValueError("it has a format specification")
+        return "".join(
+            literal(words) + ("" if name is None else f"{{{{ {values[name]} }}}}") for words, name, _, _ in pieces
+        )
+    except (KeyError, ValueError) as error:
+        assert fields is not None
+        fields.refuse(text, f"A format may name only {', '.join(values)} ({error}).")
