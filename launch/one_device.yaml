@@ -1,0 +1,6 @@
+# One GPU, or the CPU where there is none.
+compute_environment: LOCAL_MACHINE
+distributed_type: "NO"
+num_machines: 1
+num_processes: 1
+mixed_precision: "no"
