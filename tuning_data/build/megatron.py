@@ -181,7 +181,7 @@ def write_pairs(
                 break
         for key in prefixes:
             if not summary.documents[key]:
-                cause = summary.first_bad_lines[0] if summary.first_bad_lines else f"The columns are {show(columns)}."
+                cause = f"The columns are {show(columns)}." if columns else "".join(summary.first_bad_lines[:1])
                 raise DataError(
                     f"No row has text in `{key}`, so nothing was written. "
                     f"{cause} Check --text-field and --input-format."

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import cloudpickle
 import msgspec
 import numpy as np
 
@@ -39,6 +40,12 @@ class _State(msgspec.Struct):
 class LiveWindows:
     shaper: Shaper
     supplies: list[Supply]
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))  # spawned workers need handlers that are lambdas or closures too
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
     def with_buffer(self, rows: int) -> "LiveWindows":
         return replace(

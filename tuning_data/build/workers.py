@@ -8,15 +8,16 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import psutil
 
-from tuning_data.errors import ConfigError, DataError
+from tuning_data.build.environment import variables
+from tuning_data.build.ray_workers import RayWorkers
+from tuning_data.errors import DataError
 
 Task = TypeVar("Task")
 
@@ -59,7 +60,7 @@ def run_in_order(
         for task in tasks:
             seen += size(task)
             if workers is None and size(task) and (executor == "ray" or seen > 500_000):
-                workers = _RayWorkers(job) if executor == "ray" else _forks(job, count)
+                workers = RayWorkers(job) if executor == "ray" else _forks(job, count)
             pending.append(
                 (task, workers.submit(task) if workers and size(task) else _done(job(task) if size(task) else None))
             )
@@ -108,7 +109,11 @@ class _Forks:
     def __init__(self, job: Job, count: int) -> None:
         self.count = count
         self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork, (job, os.getpid()))
-        with _quiet_forking():
+        # Each fork is one thread by design, so there is nothing to warn of.
+        with (
+            variables(TOKENIZERS_PARALLELISM="false"),
+            warnings.catch_warnings(action="ignore", category=DeprecationWarning),
+        ):
             self._pool.submit(int)  # the first task forks them all
 
     def submit(self, task: Any) -> Future[Any]:
@@ -116,19 +121,6 @@ class _Forks:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _quiet_forking() -> Iterator[None]:
-    """Each fork is one thread by design, so there is nothing to warn of."""
-    before = os.environ.get("TOKENIZERS_PARALLELISM")
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            yield
-    finally:
-        os.environ.pop("TOKENIZERS_PARALLELISM")
-        os.environ.update({} if before is None else {"TOKENIZERS_PARALLELISM": before})
 
 
 def _start_fork(job: Job, parent: int) -> None:
@@ -149,40 +141,3 @@ def _exit_with(parent: int) -> None:
 
 def _run(task: Any) -> Any:
     return _job(task)
-
-
-class _RayWorkers:
-    """Actors that each hold the job. Ray restarts one that dies, and gives it its task again."""
-
-    def __init__(self, job: Job) -> None:
-        try:
-            import ray
-        except ImportError:
-            raise ConfigError("`executor: ray` needs Ray. Install this package with the extra `ray`.") from None
-        self._ray = ray
-        self._is_ours = not ray.is_initialized()
-        if self._is_ours:
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            ray.init(include_dashboard=False, log_to_driver=False)  # joins a running cluster, if there is one
-        self.count = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-        actor = ray.remote(num_cpus=1, max_restarts=3, max_task_retries=3)(_RayActor)
-        stored_job = ray.put(job)
-        self._actors = deque(actor.remote(stored_job) for _ in range(self.count))
-
-    def submit(self, task: Any) -> Future[Any]:
-        self._actors.rotate()
-        return self._actors[0].run.remote(task).future()
-
-    def close(self) -> None:
-        for actor in self._actors:
-            self._ray.kill(actor)
-        if self._is_ours:
-            self._ray.shutdown()
-
-
-class _RayActor:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-
-    def run(self, task: Any) -> Any:
-        return self._job(task)

@@ -19,7 +19,7 @@ def document_lengths(row: Row) -> np.ndarray:
         raise DataError(
             f"A row has {length} `input_ids` and {len(labels_of(row))} `labels`, and its `seq_lengths` add up to "
             f"{lengths.sum()}: something cut it after it was prepared. SFTTrainer cuts rows at its own `max_length`; "
-            "build the trainer from `trainer_kwargs`, or set `max_length=None` in its arguments."
+            "build it from `trainer_kwargs` with an `SFTConfig`, or set `max_length=None` in one."
         )
     return lengths
 

@@ -91,7 +91,10 @@ def _flags(theirs: Keys, draft: Draft) -> None:
             handler | {"template": f"{{% if 'input_ids' not in row %}}{handler['template']}{{% endif %}}"}
             for handler in _joined("input", "output")
         ]
-        layout = {"handlers": handlers, "columns": {"system": None, "tools": None}}
+        layout = {
+            "handlers": handlers,
+            "columns": dict.fromkeys(("messages", "instruction", "system", "tools", "history")),
+        }
     if layout.get("format") == "text":
         draft.notes.append(_ONE_EOS)
     draft.data["datasets"].append({"path": theirs.need("training_data_path", (str, list)), **layout})
@@ -172,9 +175,8 @@ def _handler(theirs: Keys, entry: dict[str, Any], draft: Draft) -> None:
 
     def argument(*spellings: str, default: str | None = None) -> Any:
         values = [arguments.take(spelling, (str, int, list, dict)) for spelling in spellings]
-        return next((value for value in (*values, default) if value is not None), None) or arguments.need(
-            spellings[0], str
-        )
+        given = [value for value in (*values, default) if value is not None]
+        return given[0] if given else arguments.need(spellings[0], str)
 
     def is_text(name: str) -> None:
         entry.update(format="text", columns={"text": name})

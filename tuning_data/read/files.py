@@ -5,10 +5,11 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 import fsspec
+import pyarrow as pa
 from fsspec.utils import compressions, get_protocol
 
 from tuning_data.config import FileType
@@ -20,7 +21,7 @@ FILE_TYPES: dict[str, FileType] = {
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     **dict.fromkeys(("arrow", "feather"), "arrow"),
 }
-_COMPRESSIONS = {**compressions, "gzip": "gzip", "zstd": "zstd"}
+_COMPRESSIONS = {**compressions, "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "lz4": "lz4"}
 _BLOCK = 8 << 20
 
 
@@ -53,8 +54,11 @@ class File:
 
     @property
     def is_seekable(self) -> bool:
-        # Many web servers ignore ranges.
-        return not self.compression and not self.url.startswith(("http://", "https://"))
+        return not self.compression and not self._is_web  # many web servers ignore ranges
+
+    @property
+    def _is_web(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
 
     def size(self) -> int:
         filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
@@ -65,17 +69,15 @@ class File:
         """The bytes, decompressed."""
         filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
         with ExitStack() as stack:
-            if not self.url.startswith(("http://", "https://")):
-                stream = stack.enter_context(filesystem.open(path, "rb"))
-            elif self.compression == "zip":
+            if self.is_local:
+                stream: Any = stack.enter_context(Path(path).open("rb"))
+            elif self._is_web and self.compression == "zip":
                 stream = io.BytesIO(filesystem.cat_file(path))
             else:
-                stream = io.BufferedReader(_Forward(stack.enter_context(filesystem.open(path, "rb", block_size=0))))
-            if self.compression == "zip":
-                stream = stack.enter_context(_only_member(stream))
-            elif self.compression:
-                decompressed = stack.enter_context(fsspec.compression.compr[self.compression](stream, mode="rb"))
-                stream = io.BufferedReader(_Forward(decompressed))
+                remote = stack.enter_context(filesystem.open(path, "rb", block_size=0 if self._is_web else None))
+                stream = io.BufferedReader(_Raw(remote, can_seek=not self._is_web))
+            if self.compression:
+                stream = io.BufferedReader(_Raw(stack.enter_context(_decompressed(stream, self.compression))))
             yield stream
 
     @contextmanager
@@ -95,19 +97,34 @@ class File:
         return lines
 
 
-class _Forward(io.RawIOBase):
-    """Gives a stream that has only `read` what `io.BufferedReader` needs, and so a fast `readline`."""
+class _Raw(io.RawIOBase):
+    """Gives any stream what `io.BufferedReader` needs, and so a fast `readline` that takes a limit."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, *, can_seek: bool = False) -> None:
+        self._stream, self._can_seek = stream, can_seek
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return self._can_seek
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell() if self._can_seek else 0
 
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+def _decompressed(stream: IO[bytes], compression: str) -> Any:
+    if compression in ("zstd", "lz4"):  # the reader that `fsspec` has for zstd takes a truncated file for whole
+        return pa.CompressedInputStream(stream, compression)
+    return _only_member(stream) if compression == "zip" else fsspec.compression.compr[compression](stream, mode="rb")
 
 
 def _only_member(stream: IO[bytes]) -> IO[bytes]:

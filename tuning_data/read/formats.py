@@ -125,7 +125,7 @@ class RecordReader:
             if (ours := COLUMN_ALIASES.get(spelling, spelling)) not in names and (name := find_column(rest, spelling)):
                 names[ours] = name
         chosen = [_MARKS[self._config.format]] if self._config.format in _MARKS else mapped.keys() & _MARKS.values()
-        if "instruction" in (chosen or names):
+        if "instruction" in (chosen or names.keys() - (given.keys() - mapped.keys())):
             for alias, ours in _ALPACA_ALIASES.items():
                 if alias in names and (ours not in names or (alias in mapped and ours not in mapped)):
                     names[ours] = names.pop(alias)

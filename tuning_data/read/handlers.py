@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar, overload
 
-import cloudpickle
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -72,12 +71,6 @@ class Handler:
 
     def digest(self) -> str:
         return code_digest(self.function, self.arguments)
-
-    def __getstate__(self) -> bytes:
-        return cloudpickle.dumps(vars(self))  # spawned workers need lambdas and closures too
-
-    def __setstate__(self, state: bytes) -> None:
-        vars(self).update(cloudpickle.loads(state))
 
     def __call__(self, row: Record, tokenizer: Any) -> Record | None:
         try:

@@ -18,9 +18,9 @@ from tuning_data.serve.indexed import as_dataset
 from tuning_data.serve.isolation import why_packs_leak
 from tuning_data.serve.loaders import EpochSampler, StreamLoader
 from tuning_data.serve.resume import SEEKS_INSTEAD, EndlessReader, Layout, StreamCallback
-from tuning_data.serve.rows import BatchRows, MeasuredRows, NoiseKeyedRows, Rows
+from tuning_data.serve.rows import BatchRows, MeasuredRows, NoiseKeyedRows, Rows, sealed
 from tuning_data.serve.stream import Stream, endless_dataset
-from tuning_data.serve.trainers import TOKEN_STAGES, Settings
+from tuning_data.serve.trainers import SFT_DEFAULT_LENGTH, TOKEN_STAGES, Settings
 
 _EVALUATION_EPOCH = 2**26  # fixed, and one that training never reaches
 
@@ -82,15 +82,21 @@ class Prepared:
             config, max_length, self.pad_token_id, None if isinstance(self.train, Stream) else len(self.train.lengths)
         )
 
+        # SFTTrainer turns plain arguments into its own, and then cuts rows at its default length.
+        may_be_cut = config.stage in ("pt", "sft") and not (config.encoder_decoder or hasattr(args, "dataset_kwargs"))
+
         def served(rows: Rows, epoch: Any) -> Any:
-            rows = self._in_token_batches(rows, flatten=not leak) if config.batch_tokens else rows
+            if config.batch_tokens:
+                rows = self._in_token_batches(rows, flatten=not leak)
+            elif may_be_cut and rows.lengths.max() > SFT_DEFAULT_LENGTH:
+                rows = sealed(rows)
             if config.stage in TOKEN_STAGES and args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
                 rows = MeasuredRows(rows, args.length_column_name)
             return self._dataset(rows, epoch)
 
         callbacks: list[Any] = [_EpochCallback(self._epoch)] if config.stage == "ul2" else []
         train = (
-            self._endless(self.train, args, settings, callbacks)
+            self._endless(self.train, args, settings, callbacks, seals=may_be_cut)
             if isinstance(self.train, Stream)
             else served(self.train, self._epoch)
         )
@@ -149,7 +155,7 @@ class Prepared:
             else padded_batches(rows.lengths, budget),
         )
 
-    def _endless(self, stream: Stream, args: Any, settings: Settings, callbacks: list[Any]) -> Any:
+    def _endless(self, stream: Stream, args: Any, settings: Settings, callbacks: list[Any], *, seals: bool) -> Any:
         if args.max_steps <= 0:
             raise ConfigError(
                 "A stream has no length, so the trainer cannot count epochs. Set `max_steps` in its arguments."
@@ -161,7 +167,9 @@ class Prepared:
         # GRPO and RLOO repeat each prompt across ranks, so every rank reads them all, and resumes by skipping.
         is_split = self.config.stage != "prompt"
         layout = Layout(args.world_size, args.dataloader_num_workers, args.train_batch_size)
-        reader = EndlessReader(stream, layout, arrays=self.config.stage in TOKEN_STAGES, is_split=is_split)
+        reader = EndlessReader(
+            replace(stream, seals=seals), layout, arrays=self.config.stage in TOKEN_STAGES, is_split=is_split
+        )
         if is_split:
             callbacks.append(StreamCallback(reader, resumes=args.ignore_data_skip is not True))
             settings.set(args, "ignore_data_skip", args.ignore_data_skip or SEEKS_INSTEAD, "the stream seeks instead")

@@ -149,19 +149,34 @@ class StoredRows:
         return {name: table[name].combine_chunks() for name in names}
 
 
+class SealedRows:
+    """Unpacked rows with `seq_lengths`, by which the collator can tell if something has cut them since."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self.features = Features({**rows.features, "seq_lengths": INTEGERS})
+        self.lengths = rows.lengths
+
+    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+        columns = self._rows.take(rows, [name for name in names if name != "seq_lengths"])
+        return columns | {"seq_lengths": _lists(self.lengths[rows], np.arange(len(rows) + 1))}
+
+
+def sealed(rows: Rows) -> Rows:
+    return rows if "seq_lengths" in rows.features else SealedRows(rows)
+
+
 class BatchRows:
     """Groups of rows, each as one packed row that makes a whole batch."""
 
     def __init__(self, rows: Rows, groups: Ragged) -> None:
-        self._rows, self._groups = rows, groups
-        self.features = Features(dict.fromkeys(("input_ids", "labels", "seq_lengths"), INTEGERS))
+        self._rows, self._groups = sealed(rows), groups
+        self.features = self._rows.features
         self.lengths = np.add.reduceat(rows.lengths[groups.values], groups.offsets[:-1])
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         groups = self._groups.take(rows)
-        columns = self._rows.take(groups.values, list(self._rows.features))
-        if "seq_lengths" not in self._rows.features:
-            columns["seq_lengths"] = _lists(self._rows.lengths[groups.values], np.arange(len(groups.values) + 1))
+        columns = self._rows.take(groups.values, names)
         parts = {name: ragged_view(columns[name]) for name in names}
         return {name: _lists(part.values, part.offsets[groups.offsets]) for name, part in parts.items()}
 

@@ -17,7 +17,7 @@ from datasets.iterable_dataset import _BaseExamplesIterable
 from tuning_data.errors import DataError
 from tuning_data.plan.sample import generator
 from tuning_data.report import DatasetReport
-from tuning_data.serve.rows import Rows, as_dicts
+from tuning_data.serve.rows import Rows, as_dicts, sealed
 
 _GATHERED_ROWS = 64
 _SPLITTABLE = 720720  # any number of lanes will do; this many is a multiple of the usual ones
@@ -127,6 +127,7 @@ class Stream:
     source: Windows
     fingerprint: str
     keys_noise: bool
+    seals: bool = False
     journal: Journal = field(default_factory=Journal)
 
     def rows(
@@ -139,14 +140,14 @@ class Stream:
             self.journal.write(lane, mark, window.reports, is_first=number == 0)
             for first in range(max(given - position, 0), len(window.order), _GATHERED_ROWS):
                 assert window.rows is not None
-                indices = window.order[first : first + _GATHERED_ROWS]
-                for at, row in enumerate(
-                    as_dicts(window.rows, indices, list(window.rows.features), arrays=arrays), position + first
-                ):
-                    noise = (
-                        {"noise_key": (lane.variant << 32) ^ (at * lane.count + lane.index)} if self.keys_noise else {}
-                    )
-                    yield row | noise, mark
+                rows = sealed(window.rows) if self.seals else window.rows
+                gathered = as_dicts(
+                    rows, window.order[first : first + _GATHERED_ROWS], list(rows.features), arrays=arrays
+                )
+                for at, row in enumerate(gathered, position + first):
+                    if self.keys_noise:
+                        row["noise_key"] = (lane.variant << 32) ^ (at * lane.count + lane.index)
+                    yield row, mark
             position += len(window.order)
             if window.ends_pass and not endless:
                 return

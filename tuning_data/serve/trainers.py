@@ -8,6 +8,7 @@ from tuning_data.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+SFT_DEFAULT_LENGTH = 1024
 TOKEN_STAGES = ("pt", "sft", "rm", "ul2")
 
 
