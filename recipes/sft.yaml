@@ -9,7 +9,7 @@ data:
   packing: true
 training:
   output_dir: out/sft
-  num_train_epochs: 3
+  num_train_epochs: 2
   per_device_train_batch_size: 1
   learning_rate: 1e-4
   activation_checkpointing: false

@@ -1,0 +1,86 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
+
+import pytest
+import sentencepiece
+from transformers import AutoTokenizer, LlamaTokenizer
+
+from tests.samples import SMOL, sentences, tiny_llama
+from tuning_data import DataModule
+from tuning_data.encode import backends
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def t5():
+    return AutoTokenizer.from_pretrained("google-t5/t5-small")
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_model(tmp_path_factory):
+    """Of Llama 2's kind: BPE with byte fallback, a space put before the text, and spaces merged into words."""
+    prefix = tmp_path_factory.mktemp("sentencepiece") / "tokenizer"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(500)),
+        model_prefix=str(prefix),
+        vocab_size=420,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return prefix.with_suffix(".model")
+
+
+@pytest.fixture(scope="session")
+def llama2(sentencepiece_model):
+    return LlamaTokenizer.from_pretrained(sentencepiece_model.parent, add_bos_token=True)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, smol):
+    folder = tmp_path_factory.mktemp("model")
+    tiny_llama(smol).save_pretrained(folder)
+    smol.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def make(tmp_path, smol):
+    """A DataModule over one dataset (rows, a path or an entry), or over `datasets=`."""
+
+    def make(dataset=None, tokenizer=smol, processor=None, **config):
+        datasets = {} if dataset is None else {"datasets": [dataset]}
+        return DataModule({"cache_dir": tmp_path / "cache", **datasets, **config}, tokenizer, processor)
+
+    return make
+
+
+@pytest.fixture
+def fast_encoders(monkeypatch):
+    """Small data is usually left to the user's tokenizer."""
+    monkeypatch.setattr(backends, "WORTH_LOADING_CHARS", 0)
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    for module in ("shards", "lines", "json_files", "tables"):
+        monkeypatch.setattr(f"tuning_data.read.{module}.SHARD_BYTES", 1024)

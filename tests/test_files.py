@@ -1,0 +1,212 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import tracemalloc
+import zipfile
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from tests.samples import chat, chats, template, trained, write_jsonl
+from tuning_data import DataError, DatasetConfig
+from tuning_data.read.sources import Source
+
+ROWS = [
+    {"prompt": f'Q{n}; é,\n"so"', "completion": text}
+    for n, text in enumerate(["NA", "007", "None", " true", "2024-01-01"])
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table_text(delimiter=",", header=("prompt", "completion")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def zipped(*names):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, LINES)
+    return content.getvalue()
+
+
+def written(name, content):
+    Path(name).parent.mkdir(exist_ok=True, parents=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+@pytest.fixture
+def clean(make):
+    return make(ROWS).train_dataset.to_list()
+
+
+FILES = {
+    "bom.jsonl": "\ufeff" + LINES,
+    "crlf.jsonl": LINES.replace("\n", "\r\n"),
+    "blank.jsonl": "\n \n" + LINES.replace("\n", "\n\n").rstrip(),
+    "joined.jsonl": LINES.replace("\n", "\n\ufeff", 1),
+    "lines.json": LINES,
+    "UPPER.JSONL": LINES.replace('"prompt"', '"Prompt"'),
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": "\ufeff" + json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
+    "indented.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "nan.jsonl": LINES.replace("}", ', "score": NaN}'),
+    "a.jsonl.gz": gzip.compress(LINES.encode()),
+    "a.json.zst": zstandard.compress(json.dumps(ROWS).encode()),
+    "a.jsonl.zst": zstandard.compress(LINES[:100].encode()) + zstandard.compress(LINES[100:].encode()),
+    "a.jsonl.bz2": bz2.compress(LINES.encode()),
+    "a.csv.xz": lzma.compress(table_text().encode()),
+    "a.jsonl.zip": zipped("a.jsonl"),
+    "plain.csv": table_text(),
+    "excel.CSV": "\ufeffsep=;\r\n" + table_text(";").replace("\n", "\r\n"),
+    "semicolons.csv": table_text(";", (" Prompt", "COMPLETION ")),
+    "titled.csv": "Export of questions, March\n,\n" + table_text() + ",\n\n",
+    "tabs.tsv": table_text("\t"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(make, clean, small_shards, name):
+    assert make(written(name, FILES[name])).train_dataset.to_list() == clean
+
+
+def test_cells_stay_strings(make, smol):
+    dataset = make(written("a.csv", table_text())).train_dataset
+    assert [smol.decode(row["input_ids"]) for row in dataset] == [
+        row["prompt"] + row["completion"] + "<|im_end|>" for row in ROWS
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("name", ["lines.json", "array.jsonl", "plain.csv"])
+def test_other_encodings_are_refused_until_named(make, clean, name, encoding):
+    text = FILES[name].lstrip("\ufeff").replace("\\u00e9", "é")
+    with pytest.raises(DataError, match="`encoding`"):
+        make(written(name, text.encode(encoding))).prepare()
+    assert make({"path": name, "encoding": encoding}).train_dataset.to_list() == clean
+
+
+def test_typed_sources(make, clean):
+    table, dataset = pa.Table.from_pylist(ROWS), datasets.Dataset.from_list(ROWS)
+    pyarrow.parquet.write_table(table, "a.parquet", row_group_size=2)
+    pyarrow.feather.write_feather(table, "a.arrow")
+    datasets.DatasetDict(train=dataset, test=dataset.select([0])).save_to_disk("saved")
+    datasets.load_from_disk("saved")["train"].map(lambda row: {"prompt": "stray cache file"})
+    reordered = dataset.select([4, 3, 2, 1, 0]).select([4, 3, 2, 1, 0])
+    for source in (
+        "a.parquet",
+        Path("a.arrow"),
+        "saved",
+        "saved/train",
+        dataset,
+        reordered,
+        dataset.to_iterable_dataset(),
+    ):
+        assert make(source).train_dataset.to_list() == clean
+    assert len(make({"path": "saved", "split": "test"}).train_dataset) == 1
+
+
+def test_json_columns_of_a_dataset(make, smol):
+    rows = [chat("q", "a"), chat("q", "a")]
+    rows[1]["messages"][1]["tool_calls"] = [{"function": {"name": "f", "arguments": {"x": None}}}]
+    dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    assert '{"x": null}' in trained(smol, make(dataset, chat_template=template("qwen2_5")).train_dataset[1])[0]
+
+
+@pytest.mark.parametrize(
+    ("document", "expected"),
+    [(None, ["one", "two", "three"]), ("paragraph", ["one\ntwo", "three"]), ("file", ["one\ntwo\n\nthree\n"])],
+)
+def test_text_files(make, gpt2, document, expected):
+    entry = {"path": written("a.txt", "\ufeffone\r\ntwo\r\n\r\nthree\r\n"), "document": document}
+    dataset = make(entry, gpt2, stage="pt", packing=False).train_dataset
+    assert [gpt2.decode(ids) for ids in dataset["input_ids"]] == [text + gpt2.eos_token for text in expected]
+
+
+def test_folders_globs_and_lists_keep_their_order(make, clean):
+    paths = [write_jsonl("d/a.jsonl", ROWS[:2]), write_jsonl("d/b/c.jsonl", ROWS[2:])]
+    written("d/README.md", "About")
+    written("d/.hidden/x.jsonl", "broken")
+    for path in ("d", "d/**/*.jsonl", paths):
+        assert make({"path": path}).train_dataset.to_list() == clean
+
+
+def test_a_folder_of_splits_needs_one_named(make):
+    write_jsonl("d/train.jsonl", ROWS[:3])
+    write_jsonl("d/test.jsonl", ROWS[3:])
+    with pytest.raises(DataError, match="`split`"):
+        make("d").prepare()
+    assert len(make({"path": "d", "split": "train"}).train_dataset) == 3
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.json"])
+def test_a_broken_line_is_named_whichever_shard_meets_it(make, small_shards, name):
+    lines = [json.dumps(row) for row in chats(300)]
+    lines[250] = lines[250].replace(":", "", 1)
+    text = ("[" + ",\n".join(lines) + "]" if name == "a.json" else "\n".join(lines)).encode()
+    with pytest.raises(DataError, match=rf"^{name}:251: .*not valid JSON"):
+        make(written(name, gzip.compress(text) if name.endswith("gz") else text)).prepare()
+
+
+def test_rows_longer_than_a_shard_are_read_once(make, small_shards):
+    rows = chats(40, low=1, high=400)
+    assert (
+        make(write_jsonl("a.jsonl", rows), max_length=10**5).train_dataset.to_list()
+        == make(rows, max_length=10**5).train_dataset.to_list()
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "no rows"),
+        ("a.json", json.dumps(ROWS)[:-1], "end of the file"),
+        ("a.json", "[" * 100_000, "nested"),
+        ("a.jsonl", '{"a":' * 100_000, "nested"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "Cannot read"),
+        ("a.jsonl.zst", zstandard.compress(LINES.encode() * 50)[:-5], "Cannot read"),
+        ("a.jsonl.zip", zipped("a.jsonl", "b.jsonl"), "2 files"),
+        ("a.parquet", "no", "Cannot read"),
+        ("a.xlsx", "no", "file_type"),
+        ("a.csv", "prompt,completion\na,b,c\n", "a.csv:2: .*3 cells"),
+        ("a.csv", 'prompt,completion\na,b\n"open,b\nc,d\n', "a.csv:3: .*quote"),
+        ("a.csv", "prompt,Prompt\na,b\n", "twice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
+)
+def test_broken_files(make, name, content, message):
+    with pytest.raises(DataError, match=message):
+        make(written(name, content)).prepare()
+
+
+def test_a_missing_file_suggests_its_neighbour(make):
+    write_jsonl("data/train.jsonl", ROWS)
+    with pytest.raises(DataError, match=r"data/trian\.jsonl.*'train\.jsonl'"):
+        make("data/trian.jsonl").prepare()
+
+
+@pytest.mark.parametrize(("name", "opening"), [("a.jsonl", ""), ("a.json", "[")])
+def test_a_huge_row_is_refused(make, name, opening):
+    with pytest.raises(DataError, match=f"{name}:2: .*64 MiB"):
+        make(written(name, opening + '\n{"text": "' + "a" * (140 << 20))).prepare()
+
+
+def test_a_large_array_is_read_in_bounded_memory():
+    row = json.dumps({"text": "x" * 2000})
+    path = written("a.json", "[" + ",".join([row] * 30_000) + "]")
+    tracemalloc.start()
+    rows = sum(len(shard.rows) for part in Source.find(DatasetConfig(path=path)).parts() for shard in part.shards())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows == 30_000
+    assert peak < Path(path).stat().st_size / 2

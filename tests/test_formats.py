@@ -1,0 +1,98 @@
+import json
+
+import pytest
+
+from tests.samples import chat, documents, reply, trained, user, write_jsonl
+from tuning_data import DataError
+
+SYSTEM = {"role": "system", "content": "s"}
+WHOLE = [SYSTEM, user("a"), reply("b"), user("c\nd"), reply("e")]
+TURNS = [("human", "a"), ("gpt", "b"), ("Human", "c\nd"), ("GPT", "e")]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"messages": WHOLE, "id": 7}, {}),
+        ({"Messages ": json.dumps(WHOLE), "text": "ignored"}, {}),
+        ({"conversations": [{"from": role, "value": text} for role, text in TURNS], "system": "s"}, {}),
+        ({"instruction": "c", "input": "d", "output": "e", "system": "s", "history": [["a", "b"]], "text": "x"}, {}),
+        ({"instruction": "c", "context": "d", "response": "e", "system": "s", "history": [["a", "b"]]}, {}),
+        (
+            {"q": "c\nd", "a": "e", "system": "s", "history": [["a", "b"]]},
+            {"format": "alpaca", "columns": {"prompt": "q", "completion": "a"}},
+        ),
+        (
+            {"log": [{"who": "rules", "said": "s"}, *({"who": role, "said": text} for role, text in TURNS)]},
+            {"columns": {"messages": "log", "role": "who", "content": "said"}, "roles": {"rules": "system"}},
+        ),
+    ],
+)
+def test_every_layout_of_one_conversation(make, smol, row, options):
+    served = make({"path": [row], **options}).train_dataset[0]
+    assert served["input_ids"] == smol.apply_chat_template(WHOLE)["input_ids"]
+    assert trained(smol, served) == ["b<|im_end|>", "e<|im_end|>"]
+
+
+def test_replies_within_a_prompt_are_not_trained(make, smol):
+    assert trained(smol, make([{"prompt": WHOLE[:-1], "completion": WHOLE[-1:]}]).train_dataset[0]) == ["e<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"input_ids": [5, 6, 2]}, [([5, 6, 2], [5, 6, 2])]),
+        ({"input_ids": [5, 6, 2], "labels": [-100, 6, -100]}, [([5, 6, 2], [-100, 6, -100])]),
+        ({"input_ids": [5, 6, 2], "completion_mask": [0, 0, 1]}, [([5, 6, 2], [-100, -100, 2])]),
+        ({"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]}, [([5, 6], [5, 6])]),
+        ({"input_ids": [5, 6, 7, 8], "seq_lengths": [2, 2]}, [([5, 6], [5, 6]), ([7, 8], [7, 8])]),
+    ],
+)
+def test_pretokenized_rows(make, row, expected):
+    assert documents(make([row]).train_dataset) == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [{"role": "narrator", "content": "x"}]}, "'narrator'.*roles"),
+        ({"question": "q", "answer": "a"}, "question.*answer.*columns"),
+        ({"messages": [user("a"), {"role": "assistant"}]}, "neither content nor a tool call"),
+        ({"messages": ["hello"]}, "role and content"),
+        ({"messages": []}, "empty"),
+        ({"instruction": "a", "output": 1.5}, "must be text"),
+        ({"prompt": "a", "completion": "b", "system": "s"}, "`system` would be lost"),
+        (chat("a", "\ud83d"), "half of a character"),
+        ({"input_ids": [1, 10**6]}, "tokenizer"),
+        ({"input_ids": [1, 2], "labels": [2, 3]}, "unshifted"),
+        ({"input_ids": [1, 2], "labels": [2]}, "must match"),
+        ({"input_ids": [1.5]}, "whole numbers"),
+        ({"prompt": "p", "chosen": "a", "rejected": "b"}, "does not fit stage sft; it fits rm, dpo, kto, prompt"),
+        (chat("a", "b") | {"label": False}, "it fits kto"),
+        (chat("a", "b") | {"images": ["x.png"]}, "processor"),
+        (chat("a", "b") | {"audios": ["x.wav"]}, "audio"),
+        ({"messages": [user([{"type": "image", "path": "x.png"}]), reply("b")]}, "processor"),
+        (chat("a", "b") | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set"),
+        (chat("a", "b") | {"tools": json.loads("[" + '{"a":' * 70 + "1" + "}" * 70 + "]")}, "64 levels"),
+    ],
+)
+def test_a_bad_row_names_its_place_and_cause(make, row, message):
+    with pytest.raises(DataError, match=rf"^a\.jsonl:2: .*{message}"):
+        make(write_jsonl("a.jsonl", [chat("a", "b"), row])).prepare()
+
+
+def test_skipped_rows_are_counted_shown_and_written(make):
+    path = write_jsonl("a.jsonl", [chat("a", "b"), {"x": 1}, chat("c", "d"), {"messages": [user("alone")]}])
+    for _ in ("cold", "from the cache"):
+        report = make(path, on_bad_row="skip").report.datasets["a"]
+        assert (report.rows_read, report.rows_kept, report.dropped) == (4, 2, {"bad row": 1, "nothing to train": 1})
+        assert report.bad_rows[0].startswith("a.jsonl:2")
+        with open(report.rejected_file) as file:
+            assert [(entry["place"], entry["row"]) for entry in map(json.loads, file)] == [("a.jsonl:2", '{"x": 1}')]
+    with pytest.raises(DataError, match=r"a\.jsonl:2"):
+        make(path).prepare()
+
+
+def test_a_dataset_of_bad_rows_is_an_error_that_names_it(make):
+    with pytest.raises(DataError, match=r"'broken' is left empty.*first bad row"):
+        make(datasets=[[chat("a", "b")], {"path": [{"x": 1}], "name": "broken"}], on_bad_row="skip").prepare()

@@ -1,0 +1,146 @@
+import copy
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from transformers import Trainer, TrainingArguments
+from trl import SFTConfig, SFTTrainer
+
+from tests.processes import command
+from tests.samples import arguments, chat, reply, template, tiny_llama, trained, user, write_jsonl
+from tuning_data import ConfigError, DataError
+
+ROW = chat("<image>Who?", "One.", "And<image>here?", "Two.") | {"images": ["1.png", "2.png"]}
+
+
+def as_parts(*sources):
+    first, second = ({"type": "image", "image": source} for source in sources)
+    texts = [{"type": "text", "text": text} for text in ("Who?", "One.", "And", "here?", "Two.")]
+    return [user([first, texts[0]]), reply(texts[1:2]), user([texts[2], second, texts[3]]), reply(texts[4:])]
+
+
+@pytest.fixture(scope="module")
+def processor(llama2):
+    tokenizer = copy.deepcopy(llama2)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"], "pad_token": "<unk>"})
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    return transformers.LlavaProcessor(images, tokenizer, chat_template=template("llava_next"), **options)
+
+
+@pytest.fixture
+def vision(make, processor):
+    Path("media").mkdir()
+    for number in (1, 2):
+        Image.fromarray(np.random.default_rng(number).integers(0, 255, (20, 30, 3), np.uint8)).save(
+            f"media/{number}.png"
+        )
+    return lambda rows=None, **keys: make(rows, processor.tokenizer, processor, **{"media_dir": "media"} | keys)
+
+
+def tiny_llava(processor):
+    seeing = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, image_size=16, patch_size=8
+    )
+    config = transformers.LlavaConfig(
+        vision_config=seeing,
+        text_config=tiny_llama(processor.tokenizer).config,
+        image_token_id=processor.image_token_id,
+    )
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def test_ids_and_pixels_equal_the_processors_own(vision, processor):
+    own = processor.apply_chat_template(
+        as_parts("media/1.png", "media/2.png"), tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    contents = [Path("media", name).read_bytes() for name in ROW["images"]]
+    hub_like = datasets.Dataset.from_list([ROW | {"images": contents}]).cast_column(
+        "images", datasets.List(datasets.Image())
+    )
+    for rows in ([ROW], [{"messages": as_parts("1.png", "2.png")}], [ROW | {"images": contents}], hub_like):
+        data = vision(rows)
+        batch = data.collator([data.train_dataset[0]])
+        assert torch.equal(batch["input_ids"], own["input_ids"]) and torch.equal(
+            batch["pixel_values"], own["pixel_values"]
+        )
+        assert [text.strip() for text in trained(processor.tokenizer, data.train_dataset[0])] == [
+            "One.</s>",
+            "Two.</s>",
+        ]
+
+
+@pytest.mark.parametrize(("trainer", "config"), [(Trainer, TrainingArguments), (SFTTrainer, SFTConfig)])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_llava_takes_steps_with_text_rows_in_the_batch(vision, processor, trainer, config, streaming):
+    model, data = (
+        tiny_llava(processor),
+        vision([ROW, chat("a", "b"), chat("<image>", "c") | {"image": "1.png"}], streaming=streaming),
+    )
+    before = model.model.multi_modal_projector.linear_1.weight.clone()
+    args = arguments(config, max_steps=2, per_device_train_batch_size=3, dataloader_num_workers=1)
+    assert trainer(**data.trainer_kwargs(model, args)).train().training_loss > 0
+    assert not torch.equal(before, model.model.multi_modal_projector.linear_1.weight)
+
+
+def test_a_row_is_never_cut_inside_an_image(vision, processor):
+    whole, counts = vision([ROW]).train_dataset[0], set()
+    for limit in range(whole["labels"].index(max(whole["labels"][:30])) + 1, len(whole["input_ids"]) + 1):
+        row = vision([ROW], max_length=limit).train_dataset[0]
+        assert row["input_ids"].count(processor.image_token_id) == 4 * len(row["images"])
+        counts.add(len(row["images"]))
+    assert counts == {1, 2}
+
+
+def test_a_saved_folder_holds_references_and_moves_with_its_media(vision, make, processor):
+    data = vision([ROW], tokenized_path="saved")
+    expected = data.collator([data.train_dataset[0]])["pixel_values"]
+    assert data.train_dataset.column_names == ["input_ids", "labels", "images"]
+    shutil.move("media", "elsewhere")
+    moved = vision(tokenized_path="saved", media_dir="elsewhere")
+    assert torch.equal(moved.collator([moved.train_dataset[0]])["pixel_values"], expected)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (ROW | {"images": ["1.png", "missing.png"]}, "missing.png cannot be read"),
+        (ROW | {"images": ["1.png", "../a.jsonl"]}, "cannot be read"),
+        (ROW | {"images": ["1.png"]}, "2 <image> marks.*1 images"),
+        (chat("<image>", "b"), "1 <image> marks.*0 images"),
+        (chat("a", "<image>") | {"images": ["1.png"]}, "reply holds an image"),
+        (chat("a", "b") | {"videos": ["1.mp4"]}, "video"),
+    ],
+)
+def test_bad_images_are_found_before_training(vision, row, message):
+    with pytest.raises(DataError, match=f"a.jsonl:2: .*{message}"):
+        vision(write_jsonl("a.jsonl", [ROW, row])).prepare()
+
+
+def test_the_cache_notices_images_that_come_and_go(vision):
+    def kept():
+        return vision([ROW, chat("a", "b")], on_bad_row="skip").report.datasets["rows"].rows_kept
+
+    assert kept() == 2
+    shutil.move("media/2.png", "2.png")
+    assert kept() == 1
+    shutil.move("2.png", "media/2.png")
+    assert kept() == 2
+
+
+def test_packing_is_refused(vision):
+    with pytest.raises(ConfigError, match="cannot be packed"):
+        vision([ROW], packing=True).prepare()
+
+
+def test_the_train_command_loads_the_processor(vision, processor):
+    tiny_llava(processor).save_pretrained("model")
+    processor.save_pretrained("model")
+    overrides = "data.media_dir=media", "data.cache_dir=cache", "training.max_steps=1"
+    assert command("train", write_jsonl("a.jsonl", [ROW]), "--model", "model", *overrides) == 0
+    assert Path("out/processor_config.json").exists()

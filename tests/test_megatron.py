@@ -1,0 +1,171 @@
+import gzip
+import json
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import sentencepiece
+import torch
+
+from tests.processes import command
+from tests.samples import AWKWARD, WORDS, documents, sentences, write_jsonl
+from tuning_data import DataError
+from tuning_data.store.megatron import Index, Writer
+
+with warnings.catch_warnings(action="ignore"):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
+
+TEXTS = sentences(60, words=[*WORDS, *AWKWARD, "<s>", "</s>"])
+GPT2 = ("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "openai-community/gpt2")
+
+
+def write_with_megatron(prefix, docs, dtype=np.uint16):
+    """Each document is a list of sequences."""
+    builder = IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
+    for sequences in docs:
+        for ids in sequences:
+            builder.add_item(torch.tensor(ids))
+        builder.end_document()
+    builder.finalize(f"{prefix}.idx")
+    return prefix
+
+
+def read_with_megatron(prefix):
+    dataset = IndexedDataset(prefix)
+    return [dataset[at].tolist() for at in range(len(dataset))]
+
+
+def files(prefix):
+    return [Path(prefix + ending).read_bytes() for ending in (".bin", ".idx")]
+
+
+def convert(source, *flags):
+    assert command("megatron", "--input", source, "--output-prefix", "o", *flags) == 0
+    return read_with_megatron("o_text_document")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_our_files_equal_megatrons_byte_for_byte(gpt2, workers):
+    texts = [*sentences(14_000, words=WORDS + AWKWARD), "ends already<|endoftext|>"]
+    convert(write_jsonl("a.jsonl", [{"text": text} for text in texts]), *GPT2, "--append-eod", "--workers", workers)
+    expected = gpt2([text.removesuffix(gpt2.eos_token) + gpt2.eos_token for text in texts])["input_ids"]
+    assert files("o_text_document") == files(write_with_megatron("theirs", [[ids] for ids in expected]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "bos"), [(None, True), ("GPTSentencePieceTokenizer", False), ("SentencePieceTokenizer", False)]
+)
+def test_sentencepiece_models_give_their_own_ids(sentencepiece_model, fast_encoders, kind, bos):
+    flags = ("--tokenizer-model", sentencepiece_model, "--append-eod", *(("--tokenizer-type", kind) if kind else ()))
+    expected = sentencepiece.SentencePieceProcessor(str(sentencepiece_model)).encode(TEXTS, add_bos=bos, add_eos=True)
+    assert convert(write_jsonl("a.jsonl", [{"text": text} for text in TEXTS]), *flags) == expected
+
+
+def test_usual_special_tokens_and_one_eos(t5):
+    Path("a.txt").write_text("one\n\ntwo\n")
+    assert convert("a.txt", *GPT2[:3], "google-t5/t5-small", "--append-eod") == t5(["one", "two"])["input_ids"]
+
+
+def test_input_kinds_limits_and_bad_lines(gpt2, capsys):
+    lines = ['{"body": "one"}', "broken", '{"body": ""}', '{"other": 1}', '{"body": "two"}', '{"body": "three"}']
+    Path("a.json.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    assert convert("a.json.gz", *GPT2, "--text-field", "body", "--max-docs", 2) == gpt2(["one", "two"])["input_ids"]
+    output = capsys.readouterr()
+    assert "without text: 2" in output.out and "1 bad lines" in output.err and "a.json.gz:2" in output.err
+    assert convert("a.json.gz", *GPT2, "--input-format", "text") == gpt2(lines)["input_ids"]
+    assert "body" in command("megatron", "--input", "a.json.gz", "--output-prefix", "none", *GPT2)
+    assert not list(Path().glob("*none*"))
+
+
+def test_json_keys_and_a_recipe(gpt2):
+    write_jsonl("a.jsonl", [{"text": "one", "title": "two"}])
+    assert convert("a.jsonl", *GPT2, "--json-keys", "text", "title") == [gpt2.encode("one")]
+    assert read_with_megatron("o_title_document") == [gpt2.encode("two")]
+    Path("r.yaml").write_text(json.dumps({"model": GPT2[3], "data": {"datasets": ["a.jsonl"]}}))
+    assert command("megatron", "r.yaml", "--output-prefix", "r") == 0
+    assert files("r_text_document") == files("o_text_document")
+
+
+def test_added_tokens_never_wrap(gpt2):
+    large = type(gpt2).from_pretrained(GPT2[3])
+    large.add_tokens([f"<added{n}>" for n in range(15_400)])
+    large.save_pretrained("large")
+    assert convert(write_jsonl("a.jsonl", [{"text": "<added15399>"}]), *GPT2[:3], "large") == [[65656]]
+
+
+def test_a_crash_leaves_the_earlier_pair_or_none(monkeypatch):
+    convert(write_jsonl("a.jsonl", [{"text": "one"}]), *GPT2)
+    before = files("o_text_document")
+    monkeypatch.setattr(Writer, "add", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        convert(write_jsonl("a.jsonl", [{"text": "two"}]), *GPT2)
+    assert files("o_text_document") == before and len(list(Path().iterdir())) == 3
+
+
+def test_merging_equals_writing_all_at_once():
+    docs = [[[1, 2]], [[3], [4, 5]], [[6]], [[7, 8, 9]], [[10]]]
+    assert (
+        command(
+            "megatron",
+            "--output-prefix",
+            "m",
+            "--merge",
+            write_with_megatron("a", docs[:2]),
+            write_with_megatron("b", docs[2:]),
+        )
+        == 0
+    )
+    assert files("m") == files(write_with_megatron("all", docs))
+    assert "different types" in command(
+        "megatron", "--output-prefix", "m", "--merge", "a", write_with_megatron("c", docs, np.int32)
+    )
+
+
+def test_pointers_do_not_overflow():
+    with open("a.idx", "wb") as file:
+        Index(np.dtype("<i4"), np.full(3, 400_000_000, np.int32), np.arange(4)).write(file)
+    assert np.fromfile("a.idx", "<i8", 3, offset=34 + 12).tolist() == [0, 1_600_000_000, 3_200_000_000]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.uint16, np.int32, np.int64])
+@pytest.mark.parametrize("streaming", [False, True])
+def test_we_read_megatrons_files_without_a_copy(make, dtype, streaming):
+    prefix = write_with_megatron("a.b", [[[5, 6], [7, 2]], [[8, 9, 2]]], dtype)
+    rows = make(prefix, stage="pt", max_length=16, streaming=streaming).train_dataset
+    assert sorted(ids for ids, _ in documents(rows)) == [[5, 6, 7, 2], [8, 9, 2]]
+    assert not list(Path().rglob("*.shard"))
+
+
+def test_blends_mix_with_text_and_split(make, t5):
+    for name, mark in (("a", 5), ("b", 6)):
+        write_with_megatron(name, [[[mark] * 7 + [100 + n]] for n in range(300)])
+    data = make(
+        datasets=["0.3 a 0.5 b.bin", {"path": [{"text": "x " * 900}], "weight": 0.2, "eval_size": 0}],
+        stage="pt",
+        max_length=8,
+        eval_size=10,
+    )
+    assert [own.share for own in data.report.datasets.values()] == pytest.approx([0.3, 0.5, 0.2], abs=0.005)
+    assert not set(map(tuple, data.eval_dataset["a"]["input_ids"])) & set(map(tuple, data.train_dataset["input_ids"]))
+    raw = make("a b", t5, stage="ul2", max_length=32).train_dataset["input_ids"]
+    assert Counter(index for ids in raw for index in ids)[6] == 2100
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("a.bin", lambda data: data[:-2], "truncated"),
+        ("a.idx", lambda data: data[:-8], "truncated"),
+        ("a.idx", lambda data: b"nonsense" * 9, "not a Megatron index"),
+        ("a.idx", lambda data: data[:17] + b"\7" + data[18:], "integer"),
+        ("a.bin", lambda data: b"\xff" * len(data), "65535, beyond the tokenizer's vocabulary"),
+        ("a.bin", None, "both"),
+    ],
+)
+def test_a_bad_pair_says_so(make, file, damage, message):
+    write_with_megatron("a", [[[1, 2, 3]], [[4, 5]]])
+    Path(file).write_bytes(damage(Path(file).read_bytes())) if damage else Path(file).unlink()
+    with pytest.raises(DataError, match=message):
+        make("a", stage="pt").prepare()

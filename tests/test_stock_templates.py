@@ -1,0 +1,92 @@
+"""Every stock template that TRL ships, with its `_training` twin as the outside reference."""
+
+import copy
+import re
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from tests.samples import TEMPLATES, reply, template, trained, user
+from tuning_data import DataError
+
+STOCK = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+PLAIN = [user("Ask1"), reply("Say1"), user("Ask2"), reply("Say2")]
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "Func", "arguments": {"key": "Value"}}}
+SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "k"}}}
+TOOLS = [{"type": "function", "function": {"name": "Func", "description": "d", "parameters": SCHEMA}}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(llama2):
+    """A BOS-adding SentencePiece tokenizer that has the templates' tags as tokens."""
+    tokenizer = copy.deepcopy(llama2)
+    tag = r"<[|｜][^<>\s'\"]+>|<[a-z_]+\|>|</?think>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+    tokenizer.add_tokens(sorted({found for name in STOCK for found in re.findall(tag, template(name))}))
+    return tokenizer
+
+
+def as_wanted(tokenizer, name):
+    as_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in PLAIN]
+    return PLAIN if "Ask1" in rendered_or_nothing(tokenizer, name, {"messages": PLAIN}) else as_parts
+
+
+def essence(text):
+    """Twins differ among themselves on white space, on an empty think block, and on an EOS after the last turn."""
+    return re.sub(r"</?think>|(?<=<\|end\|>)</s>", "", re.sub(r"[\s▁]", "", text))
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_plain_conversation(make, tokenizer, name):
+    messages = as_wanted(tokenizer, name)
+    (row,) = make([{"messages": PLAIN}], tokenizer, chat_template=template(name)).train_dataset
+    assert row["input_ids"] == tokenizer.apply_chat_template(messages, chat_template=template(name))["input_ids"]
+    spans = trained(tokenizer, row)
+    assert [re.findall(r"Ask\d|Say\d|assistant(?!>)|Assistant", span) for span in spans] == [["Say1"], ["Say2"]]
+    assert spans[0].partition("Say1")[2].strip().endswith(">")
+
+    twin = template(f"{name}_training" if (TEMPLATES / f"{name}_training.jinja").exists() else name)
+    options = {"return_assistant_tokens_mask": True, **tokenizer.special_tokens_map}
+    (text,), (marked,) = render_jinja_template([messages], chat_template=twin, **options)
+    if marked and text == tokenizer.apply_chat_template(messages, chat_template=template(name), tokenize=False):
+        assert essence("".join(spans)) == essence("".join(text[start:stop] for start, stop in marked))
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_calls_and_reasoning_are_trained_once_or_refused(make, tokenizer, name):
+    result = {"role": "tool", "name": "Func", "tool_call_id": "abcdefghi", "content": "Result"}
+    rows = {
+        ("Value", "Say2"): {
+            "messages": [user("Ask1"), reply("", tool_calls=[CALL]), result, reply("Say2")],
+            "tools": TOOLS,
+        },
+        ("Why1", "Say1", "Why2", "Say2"): {
+            "messages": [
+                user("Ask1"),
+                reply("Say1", reasoning_content="Why1"),
+                user("Ask2"),
+                reply("Say2", thinking="Why2"),
+            ]
+        },
+    }
+    for expected, row in rows.items():
+        try:
+            served = make([row], tokenizer, chat_template=template(name), max_length=10**4).train_dataset
+        except DataError as error:
+            assert "chat_template" in str(error)
+            assert expected[0] not in rendered_or_nothing(tokenizer, name, row)
+        else:
+            text = "".join(span for each in served for span in trained(tokenizer, each))
+            assert tuple(re.findall(r"Ask\d|Say\d|Why\d|Value|Result", text)) == expected
+
+
+def rendered_or_nothing(tokenizer, name, row):
+    try:
+        texts = (
+            tokenizer.apply_chat_template(
+                row["messages"][:stop], row.get("tools"), chat_template=template(name), tokenize=False
+            )
+            for stop in (2, 4)
+        )
+        return "".join(texts)
+    except Exception:
+        return ""

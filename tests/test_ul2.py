@@ -1,0 +1,218 @@
+import copy
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM, Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
+
+from tests.samples import ROOT, arguments, sentences, tiny_llama, tiny_t5
+from tuning_data import ConfigError, DataError
+from tuning_data.collators import UL2Collator
+
+FIRST_SENTINEL, EOS = 32099, 1
+MANUAL = str(ROOT / "recipes" / "data" / "manual.jsonl")
+
+
+def unpadded(batch):
+    for ids, mask, labels in zip(*(batch[name].tolist() for name in ("input_ids", "attention_mask", "labels"))):
+        yield ids[: sum(mask)], [label for label in labels if label != -100]
+
+
+def spans_of(target):
+    assert target[-1] == EOS
+    spans = {}
+    for index in target[:-1]:
+        if index >= 32000:
+            spans[index] = current = []
+        else:
+            current.append(index)
+    return spans
+
+
+def rebuilt(source, target):
+    spans = spans_of(target)
+    assert [index for index in source if index >= 32000] == list(range(FIRST_SENTINEL, FIRST_SENTINEL - len(spans), -1))
+    assert source[-1] == EOS and all(spans.values())
+    return [each for index in source[:-1] for each in spans.get(index, [index])]
+
+
+def corrupted(t5, rows, **options):
+    keyed = [{"input_ids": ids, "noise_key": key} for key, ids in enumerate(rows)]
+    return list(unpadded(UL2Collator(t5, **{"mode_prefix": "none"} | options)(keyed)))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_input_and_target_rebuild_the_original(t5, seed):
+    rng = np.random.default_rng(seed)
+    rows = [rng.integers(3, 3000, rng.choice([1, 2, 3, 17, 200, 900])).tolist() for _ in range(40)]
+    options = {
+        "denoisers": ["ul2", "nemo", "t5"][seed % 3],
+        "whole_words": seed % 2,
+        "permute_spans": seed % 4 > 1,
+        "seed": seed,
+    }
+    assert [
+        rebuilt(*pair) for pair in corrupted(t5, rows, never_mask="▁the" if seed % 8 > 3 else None, **options)
+    ] == rows
+
+
+@pytest.mark.parametrize(
+    ("denoiser", "mean"),
+    [
+        ({"mean_span": 3}, 3),
+        ({"rate": 0.5, "mean_span": 64}, 64),
+        ({"spans": "geometric", "mean_span": 4, "min_span": 2, "max_span": 10}, 4),
+        ({"spans": "uniform", "min_span": 2, "max_span": 8, "rate": 0.3}, 5),
+        ({"spans": "uniform", "min_span": 2, "max_span": 8, "favor_long": True}, 5.8),
+        ({"spans": "normal", "mean_span": 12, "min_span": 8, "max_span": 20, "rate": 0.4}, 12),
+    ],
+)
+def test_rates_and_spans_match_the_config(t5, denoiser, mean):
+    pairs = corrupted(t5, [[9] * 1024] * 60, denoisers=[denoiser])
+    lengths = np.array([len(span) for _, target in pairs for span in spans_of(target).values()])
+    assert lengths.sum() / (60 * 1024) == pytest.approx(denoiser.get("rate", 0.15), abs=0.002)
+    assert lengths.mean() == pytest.approx(mean, rel=0.03) and lengths.std() > 1
+    assert denoiser.get("min_span", 1) <= lengths.min() and lengths.max() <= denoiser.get("max_span", 1024)
+
+
+@pytest.mark.parametrize(("pivot", "spread"), [("fixed", 0), ("uniform", 0.144), ("normal", 0.12)])
+def test_a_prefix_lm_masks_the_end(t5, pivot, spread):
+    pairs = corrupted(t5, [list(range(10, 410))] * 600, denoisers=[{"kind": "S", "rate": 0.25, "pivot": pivot}])
+    shares = np.array([len(target) - 2 for _, target in pairs]) / 400
+    assert all(source[-2] == FIRST_SENTINEL for source, _ in pairs)
+    assert (shares.mean(), shares.std()) == pytest.approx((0.25, spread), abs=0.015)
+
+
+def test_short_texts_are_not_always_masked_at_the_end(t5):
+    starts = Counter(source.index(FIRST_SENTINEL) for source, _ in corrupted(t5, [[9] * 12] * 400, denoisers="t5"))
+    assert set(starts) == set(range(11)) and max(starts.values()) < 60
+
+
+def test_whole_words_an_unmaskable_token_and_permutation(t5):
+    text = t5.encode(" ".join(sentences(30)), add_special_tokens=False)
+    pairs = corrupted(t5, [text] * 20, denoisers="t5", whole_words=True, never_mask="▁the", permute_spans=True)
+    masked = [span for _, target in pairs for span in spans_of(target).values()]
+    after = [source[at + 1] for source, _ in pairs for at, index in enumerate(source[:-2]) if index >= 32000]
+    assert all(token.startswith("▁") for token in t5.convert_ids_to_tokens([span[0] for span in masked] + after))
+    assert not any(t5.convert_tokens_to_ids("▁the") in span for span in masked)
+    assert any(target[0] != FIRST_SENTINEL for _, target in pairs)
+
+
+def test_mode_prefixes_and_weights(t5):
+    modes = Counter(t5.decode(source[:8])[:5] for source, _ in corrupted(t5, [[9] * 30] * 1400, mode_prefix="text"))
+    assert modes == pytest.approx({"[NLU]": 400, "[NLG]": 800, "[S2S]": 200}, abs=60)
+    with pytest.raises(ConfigError, match="<extra_id_r>"):
+        UL2Collator(t5, mode_prefix="token")
+    extended = copy.deepcopy(t5)
+    extended.add_tokens([f"<extra_id_{kind}>" for kind in "rxs"])
+    assert {source[0] for source, _ in corrupted(extended, [[9] * 30] * 50, mode_prefix="token")} == {
+        32100,
+        32101,
+        32102,
+    }
+
+
+def test_t5s_lengths(make, t5):
+    data = make([{"input_ids": [9] * 3000}], t5, stage="ul2", max_length=512, ul2={"denoisers": "t5"})
+    batch = data.collator([data.train_dataset[0]])
+    assert (len(data.train_dataset[0]["input_ids"]), batch["input_ids"].shape[1], batch["labels"].shape[1]) == (
+        568,
+        512,
+        114,
+    )
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"max_length": 128, "ul2": {"denoisers": "nemo", "max_target_length": 80, "short_share": 0.3}},
+        {"max_length": 128, "ul2": {"whole_words": True, "never_mask": "</s>"}},
+        {"max_length": 64, "packing": False},
+        {"max_length": 64, "streaming": True, "buffer_size": 16},
+    ],
+)
+def test_all_text_is_served_within_the_limits(make, t5, keys):
+    texts = sentences(120, low=1, high=300)
+    data = make(
+        [{"text": text} for text in texts],
+        t5,
+        stage="ul2",
+        **keys | {"ul2": keys.get("ul2", {}) | {"mode_prefix": "none"}},
+    )
+    pairs = [pair for batch in data.train_dataloader(16) for pair in unpadded(batch)]
+    assert Counter(index for pair in pairs for index in rebuilt(*pair)) == Counter(
+        index for ids in t5(texts)["input_ids"] for index in ids
+    )
+    limit = keys.get("max_length", 2048)
+    assert max(len(source) for source, _ in pairs) in range(limit - 3, limit + 1)
+    assert max(len(target) for _, target in pairs) <= keys.get("ul2", {}).get("max_target_length", limit)
+    assert all(EOS not in rebuilt(*pair)[:-1] for pair in pairs) == (keys.get("packing") is False)
+
+
+def test_what_cannot_fit_is_settled_or_refused_with_the_config(make, t5, gpt2, caplog):
+    make("not-there.jsonl", t5, stage="ul2", max_length=512)
+    assert "denoiser 3" in caplog.text and "100 sentinels" in caplog.text
+    with pytest.raises(ConfigError, match="no room"):
+        make("not-there.jsonl", t5, stage="ul2", ul2={"max_target_length": 2})
+    with pytest.raises(ConfigError, match="sentinels"):
+        make("not-there.jsonl", gpt2, stage="ul2")
+    with pytest.raises(DataError, match="too long"):
+        UL2Collator(t5, max_length=16)([{"input_ids": [9] * 500}])
+
+
+def test_the_collator_alone_is_picklable_and_follows_its_epoch(t5):
+    collator, rows = UL2Collator(t5, denoisers="t5"), [{"input_ids": torch.arange(10, 90)}]
+    first = collator(rows)["labels"].tolist()
+    assert pickle.loads(pickle.dumps(collator))(rows)["labels"].tolist() == first
+    collator.set_epoch(1)
+    assert collator(rows)["labels"].tolist() != first
+
+
+def inputs_seen(make, t5, resume=None, streaming=False, **options):
+    data, model = make(MANUAL, t5, stage="ul2", max_length=64, eval_size=4, streaming=streaming), tiny_t5(t5)
+    seen = {True: [], False: []}
+    model.register_forward_pre_hook(
+        lambda module, _, inputs: seen[module.training].extend(unpadded(inputs)), with_kwargs=True
+    )
+    keys = {
+        "max_steps": 8,
+        "per_device_train_batch_size": 3,
+        "save_strategy": "steps",
+        "save_steps": 5,
+        "eval_strategy": "steps",
+        "eval_steps": 4,
+    }
+    Seq2SeqTrainer(**data.trainer_kwargs(model, arguments(Seq2SeqTrainingArguments, **keys, **options))).train(resume)
+    return seen[True], seen[False]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_noise_is_fresh_in_training_fixed_in_evaluation_and_the_same_on_resuming(make, t5, streaming):
+    training, evaluation = inputs_seen(make, t5, streaming=streaming)
+    spans = [str(pair) for pair in training if len(spans_of(pair[1])) > 1]
+    assert len(set(spans)) == len(spans) > 8
+    assert evaluation[: len(evaluation) // 2] == evaluation[len(evaluation) // 2 :]
+    resumed, _ = inputs_seen(make, t5, "out/checkpoint-5", streaming)
+    assert resumed and resumed == training[-len(resumed) :]
+    if not streaming:
+        assert inputs_seen(make, t5, dataloader_num_workers=2, dataloader_persistent_workers=True)[0] == training
+
+
+def test_a_decoder_only_model_trains_on_the_target_alone(make, llama2):
+    tokenizer = copy.deepcopy(llama2)
+    tokenizer.add_tokens([f"<extra_id_{n}>" for n in range(20)])
+    data = make(MANUAL, tokenizer, stage="ul2", max_length=96)
+    for batch in data.train_dataloader(1):
+        (ids, target), first = next(unpadded(batch)), tokenizer.convert_tokens_to_ids("<extra_id_0>")
+        assert len(ids) <= 96 and ids[-len(target) :] == target and target[0] == first and ids.count(first) == 2
+    assert Trainer(**data.trainer_kwargs(tiny_llama(tokenizer), arguments(max_steps=2))).train().training_loss > 0
+
+
+@torch.no_grad()
+def test_pretrained_t5_recognises_our_batches(make, t5):
+    model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").eval()
+    batch = next(iter(make(MANUAL, t5, stage="ul2", max_length=128, ul2={"denoisers": "t5"}).train_dataloader(6)))
+    assert model(**batch).loss < model(**batch | {"labels": batch["labels"].roll(1, 0)}).loss - 1.5
