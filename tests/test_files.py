@@ -96,6 +96,15 @@ def test_other_encodings_are_refused_until_named(make, clean, name, encoding):
     assert make({"path": name, "encoding": encoding}).train_dataset.to_list() == clean
 
 
+def test_spaces_after_the_delimiter_and_unquoted_files(make):
+    expected = make([{"prompt": '"a" x', "completion": "b, c"}]).train_dataset.to_list()
+    assert make(written("a.csv", 'prompt, completion\n"""a"" x", "b, c"\n')).train_dataset.to_list() == expected
+    assert (
+        make({"path": written("a.tsv", 'prompt\tcompletion\n"a" x\tb, c\n'), "quoted": False}).train_dataset.to_list()
+        == expected
+    )
+
+
 def test_typed_sources(make, clean):
     table, dataset = pa.Table.from_pylist(ROWS), datasets.Dataset.from_list(ROWS)
     pyarrow.parquet.write_table(table, "a.parquet", row_group_size=2)
@@ -180,6 +189,8 @@ def test_rows_longer_than_a_shard_are_read_once(make, small_shards):
         ("a.xlsx", "no", "file_type"),
         ("a.csv", "prompt,completion\na,b,c\n", "a.csv:2: .*3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"open,b\nc,d\n', "a.csv:3: .*quote"),
+        ("a.csv", "question,kind\nwhy,text\nhow,chat\n", "a.csv:2: .*'question', 'kind'"),
+        ("a.tsv", 'prompt\tcompletion\n"Hi" she said\tb\n', "quoted: false"),
         ("a.csv", "prompt,Prompt\na,b\n", "twice"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",

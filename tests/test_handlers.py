@@ -45,6 +45,7 @@ def test_registered_and_passed_functions(make, smol):
             lambda row: {"text": str(1 / (2 - int(row["answer"])))},
             "a.jsonl:2: handler '<lambda>' failed: ZeroDivisionError",
         ),
+        ({"name": "template", "template": "{{ row.get('missing') }}"}, "null value"),
         (lambda row: [row], "must return a dict"),
         ({"name": "template", "template": "{{ missing }}"}, "a.jsonl:1: handler 'template'.*missing"),
         ({"name": "template", "template": "{{ answer.__class__.__mro__ }}"}, "SecurityError"),

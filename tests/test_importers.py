@@ -342,6 +342,12 @@ def test_axolotl_preferences(opened, rl, kind, expected):
     assert opened(axolotl(path, {"rl": rl}, type=kind)).train_dataset[0] == expected
 
 
+def test_axolotl_reward_models_keep_their_prompt(opened, smol):
+    path = write_jsonl("p.jsonl", [{"input": "q", "chosen": "yes", "rejected": "no"}])
+    row = opened(axolotl(path, {"reward_model": True}, type="bradley_terry.chat_template")).train_dataset[0]
+    assert row["chosen_ids"] == smol.apply_chat_template([user("q"), reply("yes")])["input_ids"]
+
+
 QLORA_PIPE = """
 model = 'm'
 lora_rank = 8
@@ -393,7 +399,8 @@ def test_qlora_pipe(opened, smol):
         (axolotl(type="chat_template", train_on_eos="none"), "train_on_eos"),
         (axolotl(type={"format": "{instruction.__class__}"}), "may name only"),
         (axolotl(top={"rl": "orpo"}), "orpo"),
-        (axolotl(top={"special_tokens": {"eos_token": "x"}}), "eos_token"),
+        (axolotl(top={"special_tokens": {"additional_special_tokens": ["x"]}}), "additional_special_tokens"),
+        (axolotl(type="chat_template", roles_to_train=[]), "roles_to_train"),
     ],
 )
 def test_what_we_cannot_honour_is_named(keys, named):

@@ -152,8 +152,12 @@ def test_every_spelling_of_a_tool_call_gives_the_same_tokens(make, smol, name):
         ("gpt", "It is 3."),
     ]
     sharegpt = {"conversations": [{"from": role, "value": text} for role, text in turns], "tools": json.dumps([TOOL])}
-    first, *others = make([calling({"n": 3}), calling('{"n":3}'), sharegpt], chat_template=template(name)).train_dataset
-    assert others == [first, first]
+    other_key = calling(None)
+    other_key["messages"][1]["tool_calls"] = [{"name": "add", "args": {"n": 3}}]
+    first, *others = make(
+        [calling({"n": 3}), calling('{"n":3}'), sharegpt, other_key], chat_template=template(name)
+    ).train_dataset
+    assert others == [first] * 3
     call, answer = trained(smol, first)
     assert "add" in call and "3" in call and "\\" not in call and "It is 3." in answer
 
@@ -164,9 +168,26 @@ def test_arguments_arrive_as_written(make, smol):
     assert all(json.dumps(value) in trained(smol, row)[0] for value, row in zip(values, dataset, strict=True))
 
 
+@pytest.mark.parametrize("name", ["glm4moe", "qwen3_6", "qwen3"])
+def test_a_whole_float_keeps_its_point_in_any_row(make, smol, name):
+    rows = [calling({"n": value}) for value in (1.5, 20.0, 1e16, -0.0)]
+    expected = [ids_of(smol, row["messages"], tools=row["tools"], chat_template=template(name)) for row in rows]
+    assert make(rows, chat_template=template(name)).train_dataset["input_ids"] == expected
+
+
+def test_a_template_that_ends_by_quoting_the_last_reply(make, smol):
+    source = smol.chat_template + "Last: {{ messages[-1].content }}"
+    assert trained(smol, make([chat("a", "b", "c", "d")], chat_template=source).train_dataset[0]) == [
+        "b" + END,
+        "d" + END,
+    ]
+
+
 def test_a_swallowed_tool_call_is_an_error(make):
+    row = calling({"n": 3})
+    row["messages"][:0] = chat("a", "b")["messages"]
     with pytest.raises(DataError, match=r"a\.jsonl:2: .*tool call \('add'\).*chat_template"):
-        make(write_jsonl("a.jsonl", [chat("a", "b"), calling({"n": 3})])).prepare()
+        make(write_jsonl("a.jsonl", [chat("a", "b"), row])).prepare()
 
 
 @pytest.mark.parametrize(
@@ -174,12 +195,14 @@ def test_a_swallowed_tool_call_is_an_error(make):
     [
         (PLAIN.replace("in messages", "in messages if m.role != 'system'"), r"message 1 \(system\)"),
         (PLAIN.replace("m.content", "m.content.split('##')[-1]"), "part of message 3"),
+        (PLAIN.replace("m.content", "m.content.split('!')[0]"), "part of message 2"),
     ],
 )
 def test_swallowed_content_is_an_error(make, source, lost):
     with pytest.raises(DataError, match=lost):
         make(
-            [{"messages": [{"role": "system", "content": "s"}, user("a"), reply("lost ## kept")]}], chat_template=source
+            [{"messages": [{"role": "system", "content": "s"}, user("kept! gone"), reply("lost ## kept")]}],
+            chat_template=source,
         ).prepare()
 
 

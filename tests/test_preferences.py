@@ -147,3 +147,18 @@ def test_every_stage_streams(make, smol, stage, name):
         **data.trainer_kwargs(model, args), **more.get(stage, {"ref_model": tiny_llama(smol)})
     )
     assert trainer.train().global_step == 4
+
+
+def test_a_prompt_is_never_lost_in_silence(make):
+    with pytest.raises(DataError, match="columns: {prompt: question}"):
+        make([{"question": "q", "chosen": "The b", "rejected": "The c"}], stage="dpo").prepare()
+    system = {"role": "system", "content": "s"}
+    assert make([LAYOUTS[1] | {"prompt": [system, user("q")]}], stage="dpo").train_dataset[0]["prompt"] == [
+        system,
+        user("q"),
+    ]
+
+
+def test_copies_of_a_prompt_stay_on_one_side_whatever_their_other_columns(make):
+    data = make([{"prompt": f"q{number % 20}", "id": number} for number in range(60)], stage="prompt", eval_size=0.3)
+    assert len(data.eval_dataset) == 18 and not set(data.eval_dataset["prompt"]) & set(data.train_dataset["prompt"])

@@ -149,8 +149,10 @@ def test_a_moved_folder_serves_without_files_or_cache(make, saved):
 def test_another_recipe_is_named_and_rebuild_replaces_the_folder(make, saved, change, named):
     with pytest.raises(DataError, match=f"{named}.*rebuild"):
         make(**saved[0] | change).prepare()
+    Path("saved/notes.txt").write_text("mine")
     rebuilt = make(**saved[0] | change, rebuild=True).train_dataset.to_list()
     assert make(**saved[0] | change).train_dataset.to_list() == rebuilt
+    assert Path("saved/notes.txt").read_text() == "mine"
     assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "cache", "saved"]
 
 

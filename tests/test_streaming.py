@@ -170,6 +170,25 @@ def test_resuming_does_not_tokenize_what_it_skips(make, encoded, small_shards):
     assert len(list(resumed)) == 5 and len(encoded) < 600
 
 
+def test_other_data_is_refused(stream):
+    state = stream(write_jsonl("a.jsonl", numbered(50))).train_dataloader(2).state_dict()
+    with pytest.raises(ConfigError, match="other `data` options or files"):
+        stream(write_jsonl("a.jsonl", numbered(50)[::-1])).train_dataloader(2).load_state_dict(state)
+
+
+def test_a_lane_that_was_dealt_only_dropped_rows_goes_on(stream, llama2):
+    data = stream([{"input_ids": [n] * (50 if n % 2 else 3)} for n in range(10, 50)], max_length=10, overflow="drop")
+    args = arguments(max_steps=6, dataloader_num_workers=2)
+    assert Trainer(**data.trainer_kwargs(tiny_llama(llama2), args)).train().global_step == 6
+
+
+def test_concatenated_datasets_advance_by_their_sizes(stream):
+    paths = [write_jsonl("a.jsonl", numbered(1, first=10) * 2000), write_jsonl("b.jsonl", numbered(1, first=20) * 200)]
+    assert first_ids(islice(stream(datasets=paths, buffer_size=64).train_dataset, 550)).count(20) == pytest.approx(
+        50, abs=8
+    )
+
+
 def test_version_1_of_the_position_opens(make):
     state = json.loads((ROOT / "tests" / "formats" / "v1" / "stream.json").read_text())
     loader = make(write_jsonl("a.jsonl", numbered(20)), streaming=True, buffer_size=8).train_dataloader(2)

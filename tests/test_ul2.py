@@ -130,6 +130,8 @@ def test_t5s_lengths(make, t5):
         {},
         {"max_length": 128, "ul2": {"denoisers": "nemo", "max_target_length": 80, "short_share": 0.3}},
         {"max_length": 128, "ul2": {"whole_words": True, "never_mask": "</s>"}},
+        {"max_length": 512, "ul2": {"never_mask": "▁the"}},
+        {"max_length": 16, "ul2": {"whole_words": True}},
         {"max_length": 64, "packing": False},
         {"max_length": 64, "streaming": True, "buffer_size": 16},
     ],
@@ -159,6 +161,8 @@ def test_what_cannot_fit_is_settled_or_refused_with_the_config(make, t5, gpt2, c
         make("not-there.jsonl", t5, stage="ul2", ul2={"max_target_length": 2})
     with pytest.raises(ConfigError, match="sentinels"):
         make("not-there.jsonl", gpt2, stage="ul2")
+    with pytest.raises(DataError, match="taken for a sentinel"):
+        make([{"text": "a <extra_id_3> b"}], t5, stage="ul2").prepare()
     with pytest.raises(DataError, match="too long"):
         UL2Collator(t5, max_length=16)([{"input_ids": [9] * 500}])
 

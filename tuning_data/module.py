@@ -89,15 +89,17 @@ class DataModule:
         if config.streaming and not config.tokenized_path:
             windows, evaluation, report = open_stream(setup)
             config, self._chat_template = setup.settled_config, setup.chat_template
-            sizes = [len(supply.parts) for supply in windows.supplies]
-            train = Stream(windows, digest(setup.digest(), sizes), config.stage == "ul2")
+            sources = [supply.fingerprint for supply in windows.supplies]
+            train = Stream(windows, digest(setup.digest(), sources), config.stage == "ul2")
         else:
             indexed = prepare_indexed(setup)
             train, evaluation, report, config = indexed.train, indexed.evaluation, indexed.report, indexed.config
             self._chat_template = indexed.chat_template
             if config.streaming:
                 train = Stream(
-                    StoredWindows(train, config.seed), digest(config.seed, len(train.lengths)), config.stage == "ul2"
+                    StoredWindows(train, config.seed),
+                    digest(config.seed, train.lengths.astype("<i8").tobytes()),
+                    config.stage == "ul2",
                 )
         if not isinstance(train, Stream) and "images" in train.features and setup.processor is None:
             raise ConfigError(

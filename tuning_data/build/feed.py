@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -19,7 +20,7 @@ from tuning_data.plan.sample import KeyFilter, generator
 from tuning_data.plan.shape import Shaper
 from tuning_data.read.shards import Part, Shard
 from tuning_data.report import DatasetReport
-from tuning_data.serve.stream import Lane
+from tuning_data.serve.stream import Count, Lane
 from tuning_data.store.block import EncodedShard
 from tuning_data.store.tokens import HeldShard, TokenStore
 
@@ -38,19 +39,21 @@ class Supply:
     wanted: KeyFilter | None
     weight: float
     rejected_file: Path
+    fingerprint: str
 
 
 class Cursor(msgspec.Struct):
-    cycle: int = 0
-    next_part: int = 0
-    open: list[tuple[int, int, int]] = []  # part, shard, row
-    dealt: int = 0
+    cycle: Count = 0
+    next_part: Count = 0
+    open: list[tuple[Count, Count, Count]] = []  # part, shard, row
+    dealt: Count = 0
 
 
 class FeedState(msgspec.Struct):
     cursor: Cursor = msgspec.field(default_factory=Cursor)  # where the chunk in hand starts, or else the next
-    used: int | None = None  # of the examples of the chunk in hand
-    spent: float = 0  # in this pass, before the chunk in hand
+    used: Count | None = None  # of the examples of the chunk in hand
+    spent: Annotated[float, msgspec.Meta(ge=0, le=2**62)] = 0  # in this pass, before the chunk in hand
+    has_rows: bool = False  # in this cycle
     is_finished: bool = False
     report: DatasetReport = msgspec.field(default_factory=DatasetReport)
 
@@ -84,7 +87,7 @@ class Feed:
     def pending_times(self) -> np.ndarray:
         """When the examples in hand fall due. Empty once the cycle is through."""
         state = self.state
-        while self.chunk is None or state.used == len(self.chunk.examples):
+        while self.chunk is None or (state.used or 0) >= len(self.chunk.examples):
             state.spent += self.chunk.cost if self.chunk else 0
             state.cursor, state.used = copy.deepcopy(self._cursor), None
             self.chunk = self._read_chunk(is_new=True)
@@ -96,10 +99,13 @@ class Feed:
     def take(self, count: int) -> tuple[Chunk, np.ndarray]:
         assert self.chunk is not None and self.state.used is not None
         self.state.used += count
+        self.state.has_rows = True
         return self.chunk, self.chunk.examples[self.state.used - count : self.state.used]
 
     def next_cycle(self) -> None:
-        self._cursor = Cursor(self._cursor.cycle + 1, dealt=self._cursor.dealt)
+        cycle = self._cursor.cycle + 1
+        self._cursor = Cursor(cycle, dealt=cycle)  # the deal starts one lane further on each time
+        self.state.has_rows = False
         self.state.cursor = copy.deepcopy(self._cursor)
         self._order = self._part_order()
 
@@ -133,7 +139,9 @@ class Feed:
             self._bad_rows.record(self.state.report)
         plan = Plan.of_prefixes(sequences, self._shaper.kept_lengths(corpus, examples), corpus.width)
         costs = self._shaper.costs(plan, corpus.store.spans).astype(np.float64)
-        if self._shaper.config.mix_by == "rows":  # a document counts for the rows that it will become
+        if not self._shaper.config.interleaves:  # weights are then sizes in bytes
+            costs = plan.row_lengths.astype(np.float64)
+        elif self._shaper.config.mix_by == "rows":  # a document counts for the rows that it will become
             rows_made = plan.row_lengths / (self.config.max_length * corpus.width)
             costs = rows_made if self._shaper.joins else np.ceil(rows_made)
         return Chunk(encoded, examples, due_times(costs, self.supply.weight, self.state.spent), float(costs.sum()))

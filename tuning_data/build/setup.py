@@ -115,11 +115,19 @@ class Setup:
         return turn_to_build(self.cache_dir / "locks", digest(resource), self.digest())
 
     def digest(self) -> str:
-        """The same on every rank of one job, and when a run is resumed. It says nothing of the data's content."""
+        """The same on every rank of one job, and when a run is resumed. It says nothing of the data's content.
+
+        Checkpoints hold it, so defaults are left out: a key that a later release adds must not change it.
+        """
         local = {"datasets", "eval_datasets", "cache_dir", "num_workers", "executor", "rebuild", "tokenized_path"}
-        entries = [entry.model_dump(exclude={"path", "handlers", "token"}) for entry in self.training + self.evaluation]
+        entries = [
+            entry.model_dump(exclude={"path", "handlers", "token"}, exclude_defaults=True)
+            for entry in self.training + self.evaluation
+        ]
         handlers = [[handler.name for handler in own] for own in self._handlers.values()]
-        return digest(self.config.model_dump(exclude=local), entries, handlers, len(self.tokenizer))
+        return digest(
+            self.config.model_dump(exclude=local, exclude_defaults=True), entries, handlers, len(self.tokenizer)
+        )
 
 
 def served_rows(shaper: Shaper, store: TokenStore, plan: Plan) -> Rows:

@@ -18,6 +18,7 @@ from tuning_data.build.setup import Setup, served_rows
 from tuning_data.build.tokens import leading_shards, tokenize
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
+from tuning_data.hashing import digest
 from tuning_data.plan.corpus import Corpus
 from tuning_data.plan.rows import Plan
 from tuning_data.plan.run import nothing_left, plan_run
@@ -71,7 +72,7 @@ class LiveWindows:
     def _restored(self, saved: Any) -> _State:
         try:
             state = msgspec.convert(saved, _State)
-        except msgspec.ValidationError as error:
+        except (ValueError, OverflowError) as error:
             raise DataError(
                 f"The stream's saved position is damaged: {error}. Resume from another checkpoint."
             ) from None
@@ -96,7 +97,9 @@ class LiveWindows:
                     _check_not_empty(feed, lane)
                     feed.state.is_finished = True
             finished = [feed.state.is_finished for feed in feeds]
-            ends_pass = any(finished) if stop == "first_exhausted" else all(finished)
+            # A lane that was dealt none of a tiny dataset has not exhausted it.
+            ran_out = any(feed.state.is_finished and feed.state.has_rows for feed in feeds)
+            ends_pass = all(finished) or (stop == "first_exhausted" and ran_out)
             if ends_pass or room <= 0:
                 break
             for feed in feeds if stop == "all_exhausted" else ():
@@ -163,16 +166,20 @@ def open_stream(setup: Setup) -> tuple[LiveWindows, dict[str, Rows], Report]:
     evaluation, report, held_out = _evaluation(setup)
     supplies = []
     for entry in setup.training:
-        parts = Source.find(entry, download=False).parts()
-        if not parts:
+        source = Source.find(entry, download=False)
+        parts = source.parts()
+        first_shard = next((shard for part in parts for shard in part.shards()), None)
+        if first_shard is None:
             raise nothing_left(str(entry.name), FeedState().report)
+        size = source.approximate_bytes(first_shard)
+        fingerprint = digest(size, len(parts), first_shard.digest())
         # Datasets that are concatenated advance together, as a shuffle of the whole would have them.
-        weight = (entry.weight or 1.0) if setup.config.interleaves else len(parts)
+        weight = (entry.weight or 1.0) if setup.config.interleaves else size
         if entry.max_samples:
             parts = [Part(str(entry.name), partial(_first_rows, parts, entry.max_samples))]
         bands = ((Lottery.of(setup.config.seed, "subsample"), 0.0, entry.subsample),) if entry.subsample else ()
         wanted = KeyFilter(bands, held_out) if bands or held_out else None
-        supplies.append(Supply(setup.encoder(entry), parts, wanted, weight, setup.rejected_file(entry)))
+        supplies.append(Supply(setup.encoder(entry), parts, wanted, weight, setup.rejected_file(entry), fingerprint))
     return LiveWindows(setup.shaper, supplies), evaluation, report
 
 

@@ -21,7 +21,8 @@ _MODE_PREFIXES = {
     "token": {kind: f"<extra_id_{kind}>" for kind in "rxs"},
     "none": dict.fromkeys("rxs", ""),
 }
-_ATTEMPTS = 12
+_ATTEMPTS = 24
+_SHRINKING = 16
 
 
 class UL2Collator:
@@ -117,7 +118,7 @@ class UL2Collator:
             for attempt in range(_ATTEMPTS):
                 tokens = ranges(texts.offsets[rows], lengths)
                 own = Ragged(texts.values[tokens], offsets_of(lengths))
-                mask[tokens], correction = self._attempt(task, own, subkeys(keys[rows], 20 + attempt), wanted)
+                mask[tokens], correction = self._attempt(task, own, subkeys(keys[rows], 20 + attempt), wanted, attempt)
                 again = correction != 0
                 rows, lengths, wanted = rows[again], lengths[again], (wanted + correction)[again]
                 if not len(rows):
@@ -125,17 +126,20 @@ class UL2Collator:
         return mask
 
     def _attempt(
-        self, task: Task, texts: Ragged, keys: np.ndarray, wanted: np.ndarray
+        self, task: Task, texts: Ragged, keys: np.ndarray, wanted: np.ndarray, attempt: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """A mask, and for each row that it does not suit, how many more tokens to mask when trying again."""
         lengths, limits = texts.lengths, self._mixture.limits
         masked, spans = task.counts(lengths, wanted)
-        spans = np.minimum(spans, limits.sentinels)
+        # Each span costs a sentinel on both sides, so later attempts make room by having fewer.
+        spans = np.maximum(
+            np.minimum(spans, limits.sentinels) * (_SHRINKING - min(attempt, _SHRINKING)) // _SHRINKING, 1
+        )
         runs = span_runs(task, keys, lengths, masked, spans)
         mask = np.repeat(ranges(np.zeros_like(spans), 2 * spans + 1) % 2 == 1, runs)
         if self._starts_word is None and self._never_masked is None:
             return mask, np.zeros(len(texts))
-        if self._starts_word is not None:
+        if self._starts_word is not None and attempt < _SHRINKING:  # a word longer than a target must be split
             starts_word = self._starts_word[texts.values]
             starts_word[texts.offsets[:-1]] = True
             mask = mask[starts_word][np.cumsum(starts_word) - 1]

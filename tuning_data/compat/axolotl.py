@@ -21,15 +21,8 @@ _OWN_KEYS = {
     "rl",
 }
 _WITHOUT_EFFECT = (
-    *("shuffle_merged_datasets", "shuffle_before_merging_datasets", "eval_sample_packing", "sample_packing_group_size"),
-    *(
-        "sample_packing_bin_size",
-        "pad_to_sequence_len",
-        "pad_to_multiple_of",
-        "batch_flattening",
-        "skip_prepare_dataset",
-    ),
-    *("dataset_keep_in_memory", "num_dataset_shards_to_save", "dataset_prepared_path"),
+    *("eval_sample_packing", "sample_packing_group_size", "sample_packing_bin_size", "pad_to_sequence_len"),
+    *("pad_to_multiple_of", "batch_flattening", "skip_prepare_dataset", "dataset_keep_in_memory"),
 )
 
 
@@ -40,6 +33,7 @@ def recognises(keys: dict[str, Any]) -> bool:
 
 
 def translate(theirs: Keys, draft: Draft) -> None:
+    theirs.only(tokenizer_config=theirs.unread().get("base_model"))
     is_ipo = theirs.unread().get("rl") == "ipo"
     translate_data(theirs, draft)
     model = draft.model
@@ -124,10 +118,15 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
         draft.notes.append("`eot_tokens` is not needed: the template shows which token ends a turn.")
     special_tokens = theirs.section("special_tokens")
     special_tokens.drop("pad_token")  # padding is masked by position
+    if named := {
+        key: token for key in ("bos_token", "eos_token", "unk_token") if (token := special_tokens.take(key, str))
+    }:
+        draft.notes.append(f"The tokenizer is not changed. Check that it has these already: {named}.")
     for key in special_tokens.rest():
         theirs.refuse(f"special_tokens.{key}", "Save a tokenizer that has it, and name that model.")
     theirs.only(min_sample_len=2, curriculum_sampling=False, sample_packing_sequentially=False, dataset_shard_num=None)
     theirs.only(dataset_shard_idx=None, push_dataset_to_hub=None, tokens=None, added_tokens_overrides=None)
+    theirs.only(roles_to_train=["assistant"], train_on_eos="turn", train_on_eot="turn")
     theirs.drop(*_WITHOUT_EFFECT)
 
 

@@ -42,8 +42,10 @@ def layout(theirs: Keys, draft: Draft) -> dict[str, Any]:
         fields.finish()
         return entry
     family, _, variant = kind.partition(".")
-    if kind in ("", "passthrough", "passthrough.default", "bradley_terry.chat_template"):
+    if kind in ("", "passthrough", "passthrough.default"):
         return {}
+    if kind == "bradley_terry.chat_template":
+        return {"format": "alpaca", "columns": {"instruction": "input"}}
     if family in ("chatml", "llama3") and variant in _PROMPTS.get(stage, ()):
         draft.notes.append(OWN_TEMPLATE.format(f"the layout of `type: {kind}`"))
         return _templated_preference(_PROMPTS[stage][variant], variant, stage)
@@ -77,12 +79,11 @@ def _conversation(theirs: Keys, kind: str) -> dict[str, Any]:
     }
     roles = theirs.section("roles")
     entry["roles"] = {str(name): role for role in roles.rest() for name in roles.take(role, list) if name != role}
-    trained = {
-        entry["roles"].get(str(role), str(role)) for role in theirs.take("roles_to_train", list, ["assistant"])
-    } - {"gpt"}
+    spellings = {"gpt": "assistant", "human": "user"} | entry["roles"]
+    trained = {spellings.get(str(role), str(role)) for role in theirs.take("roles_to_train", list, ["assistant"])}
     if {"user", "assistant", "system"} <= trained:
         entry["train_on"] = "all"
-    elif trained - {"assistant"}:
+    elif trained != {"assistant"}:
         theirs.refuse("roles_to_train", "Train the assistant or every role, or flag messages with `train`.")
     theirs.only(train_on_eos="turn", train_on_eot="turn", drop_system_message=False, message_field_training_detail=None)
     theirs.drop(

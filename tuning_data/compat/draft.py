@@ -50,7 +50,7 @@ class Keys:
     def choose(self, key: str, options: Mapping[Any, Any], default: Any = None) -> Any:
         value = self.take(key, (str, bool, int), default)
         if value is not None and value not in options:
-            self.refuse(f"{key}: {value}", suggest(str(value), map(str, options)))
+            self.refuse(f"{key}: {value}", f"Choose from: {', '.join(map(str, options))}.")
         return options.get(value)
 
     def section(self, key: str) -> "Keys":
@@ -69,7 +69,7 @@ class Keys:
     def only(self, **harmless: Any) -> None:
         """For keys that we can honour at one value alone."""
         for key, value in harmless.items():
-            if self.take(key, object, value) != value:
+            if (given := self.take(key, object, value)) != value and (given or value is not None):
                 self.refuse(key, f"Remove it{'' if value is None else f', or set it to {json.dumps(value)}'}.")
 
     def refuse(self, what: str, remedy: str) -> NoReturn:

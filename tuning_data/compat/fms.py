@@ -18,6 +18,7 @@ _OLDER_NAMES = {
     "skip_large_text": "skip_samples_with_large_columns",
     "retain_columns": "select_columns",
 }
+_UNREAD = ("input", "system", "tools", "history")
 _ONE_EOS = "Every text ends with one EOS, and a long text with no `response_template` is split, not truncated."
 
 
@@ -43,6 +44,9 @@ def translate(theirs: Keys, draft: Draft) -> None:
     if path := theirs.take("data_config_path", str):
         theirs.only(training_data_path=None, validation_data_path=None)
         _data_config(Keys(read_keys(path), path), draft)
+        field = theirs.take("dataset_text_field", str)
+        for entry in (*data["datasets"], *data["eval_datasets"]):
+            entry |= {"format": "text", "columns": {"text": field}} if field and "format" not in entry else {}
     elif "training_data_path" in theirs.unread():
         _flags(theirs, draft)
     else:
@@ -93,7 +97,7 @@ def _flags(theirs: Keys, draft: Draft) -> None:
         ]
         layout = {
             "handlers": handlers,
-            "columns": dict.fromkeys(("messages", "instruction", "system", "tools", "history")),
+            "columns": dict.fromkeys(("messages", "instruction", *_UNREAD)),
         }
     if layout.get("format") == "text":
         draft.notes.append(_ONE_EOS)
@@ -184,7 +188,7 @@ def _handler(theirs: Keys, entry: dict[str, Any], draft: Draft) -> None:
 
     def is_exchange(prompt_and_completion: list[dict[str, Any]]) -> None:
         handlers.extend(prompt_and_completion)
-        entry.update(format="prompt_completion", columns={"system": None, "tools": None, "history": None})
+        entry.update(format="prompt_completion", columns=dict.fromkeys(_UNREAD))
 
     match _OLDER_NAMES.get(name, name):
         case "tokenize_and_apply_input_masking":
@@ -258,7 +262,9 @@ def _joined(source: str, target: str) -> list[dict[str, Any]]:
 
 def _jinja(template: str, *, plain: bool = False) -> str:
     """`{{a column}}` may have spaces, `element` is the row, and a `plain` template has no other syntax."""
-    pieces = re.split(r"\{\{\s*([\w -]+?)\s*\}\}" if plain else r"\{\{\s*(\w+(?: \w+){1,3})\}\}", template)
+    pieces = re.split(
+        r"\{\{\s*([\w -]+?)\s*\}\}" if plain else r"\{\{\s*(\w+(?: (?!(?:if|or|and|is|in)\b)\w+){1,3})\}\}", template
+    )
     text = "".join(
         f"{{{{ {column(piece)} }}}}" if at % 2 else literal(piece) if plain else piece
         for at, piece in enumerate(pieces)

@@ -90,6 +90,7 @@ def translate(theirs: Keys, draft: Draft) -> None:
         add_tokens=None,
         add_special_tokens=None,
     )
+    theirs.only(new_special_tokens=None, split_special_tokens=False)
     theirs.drop("overwrite_cache", "preprocessing_batch_size", "data_shared_file_system", "do_train", "do_eval")
     _mix_and_split(theirs, draft)
 
@@ -101,7 +102,8 @@ def translate(theirs: Keys, draft: Draft) -> None:
         draft.notes += [OWN_TRUNCATION, *([OWN_PACKING] if data.get("packing") else [])]
     _model(theirs, draft)
     draft.carry_trainer_keys(theirs, **({"pref_beta": "beta"} if data["stage"] in ("dpo", "kto") else {}))
-    theirs.only(pref_loss="sigmoid")
+    if loss := theirs.choose("pref_loss", {"sigmoid": None, "hinge": "hinge", "ipo": "ipo"}):
+        draft.training["loss_type"] = loss
     data["seed"] = draft.training.get("seed")
 
 
@@ -168,6 +170,10 @@ def _model(theirs: Keys, draft: Draft) -> None:
     carry(theirs, model, model_name_or_path="model_name_or_path", model_revision="model_revision")
     if theirs.take("trust_remote_code", bool):
         model["trust_remote_code"] = draft.data["trust_remote_code"] = True
+    if theirs.unread().get("finetuning_type") == "freeze":
+        draft.notes.append(
+            "`finetuning_type: freeze` is not carried over: `tuning-data train` would train every layer."
+        )
     if theirs.choose("finetuning_type", {"lora": True, "full": False, "freeze": False}, "lora" if model else None):
         rank, targets = theirs.take("lora_rank", int, 8), _items(theirs.take("lora_target", (str, list), "all"))
         model |= {

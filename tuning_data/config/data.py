@@ -39,7 +39,10 @@ def _blend(entry: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     return [{**entry, "path": words}] if all(os.path.lexists(f"{word}.idx") for word in words) else [entry]
 
 
-Datasets = Annotated[list[DatasetConfig], BeforeValidator(_dataset_entries)]
+Datasets = Annotated[
+    list[DatasetConfig],
+    BeforeValidator(_dataset_entries, json_schema_input_type=list[str | list[str] | DatasetConfig] | str),
+]
 
 
 class DataConfig(SharedOptions):
@@ -96,7 +99,7 @@ class DataConfig(SharedOptions):
         held_out = [entry.model_copy(update={"eval_size": None}) for entry in resolved[len(self.datasets) :]]
         return resolved[: len(self.datasets)], held_out
 
-    @field_validator("stage", mode="before")
+    @field_validator("stage", mode="before", json_schema_input_type=Literal[Stage, "ppo", "grpo", "rloo"])
     @classmethod
     def _stage_spellings(cls, stage: Any) -> Any:
         return "prompt" if stage in ("ppo", "grpo", "rloo") else stage

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, StrictBool, field_validator, model_serializer
+from pydantic.json_schema import SkipJsonSchema
 
 from tuning_data.config.section import PathText, Section, listed
 from tuning_data.errors import show, suggest
@@ -27,6 +28,7 @@ COLUMN_ALIASES = {
     "conversations": "messages",
     "conversation": "messages",
     "response": "completion",
+    "functions": "tools",
     "kto_tag": "label",
     "chosen_input_ids": "chosen_ids",
     "rejected_input_ids": "rejected_ids",
@@ -81,7 +83,7 @@ class DatasetConfig(SharedOptions):
     format: Format = "auto"
     columns: dict[str, str | None] = {}
     roles: dict[str, str] = {}
-    handlers: Annotated[list[str | dict[str, Any] | Callable[..., Any]], BeforeValidator(listed)] = []
+    handlers: Annotated[list[str | dict[str, Any] | SkipJsonSchema[Callable[..., Any]]], BeforeValidator(listed)] = []
     weight: Annotated[float, Field(gt=0)] | None = None
     max_samples: PositiveInt | None = None
     num_samples: PositiveInt | None = None
@@ -90,13 +92,14 @@ class DatasetConfig(SharedOptions):
     subsample_by: Literal["documents", "rows"] = "documents"
     file_type: FileType | None = None
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    quoted: bool = True
     document: Literal["line", "paragraph", "file"] | None = None
     hub: Literal["huggingface", "modelscope"] | None = None
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
     data_dir: str | None = None
-    data_files: Annotated[list[PathText], BeforeValidator(listed)] | None = None
+    data_files: Annotated[list[PathText], BeforeValidator(listed, json_schema_input_type=str | list[str])] | None = None
     token: str | None = Field(default=None, repr=False)
 
     @property

@@ -27,7 +27,7 @@ class Recipe(Section):
     trainer: str | None = None
     reward_functions: list[str] = []
 
-    @field_validator("model", mode="before")
+    @field_validator("model", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
     def _name_alone(cls, model: Any) -> Any:
         return {"model_name_or_path": os.fspath(model)} if isinstance(model, str | os.PathLike) else model
@@ -116,3 +116,7 @@ def _with_value(node: Any, steps: list[str], value: Any, path: str) -> Any:
     if step == "model" and rest and isinstance(child, str):
         child = {"model_name_or_path": child}
     return {**(node or {}), step: _with_value(child, rest, value, path)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(Recipe.model_json_schema(), indent=1))

@@ -63,7 +63,7 @@ class UL2Config(Section):
     never_mask: str | None = None
     short_share: Annotated[float, Field(ge=0, le=1)] = 0.0
 
-    @field_validator("denoisers", mode="before")
+    @field_validator("denoisers", mode="before", json_schema_input_type=Literal["ul2", "nemo", "t5"] | list[Denoiser])
     @classmethod
     def _preset(cls, denoisers: Any) -> Any:
         if isinstance(denoisers, str) and denoisers.lower() not in PRESETS:

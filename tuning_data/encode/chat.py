@@ -59,9 +59,8 @@ class ChatEncoder:
         """One text; or one for each trained reply, if the template drops part of a reply once it is history."""
         shape = self._outliner.shape(chat)
         layout = self._layout(shape, chat, False)
-        if layout.lost and any(
-            slot.message in trained and slot.message < len(chat.messages) - 1 for slot in layout.lost
-        ):
+        in_history = [slot for slot in layout.lost if slot.message in trained and slot.message < len(chat.messages) - 1]
+        if in_history and (self.dialect.renders_calls or all(slot.kind != "tool call" for slot in in_history)):
             rows = [self.render_whole(chat.with_messages(chat.messages[: index + 1]), [index]) for index in trained]
             return [msgspec.structs.replace(row, is_prefix=True) for row in rows]
         return [self._located(chat, trained, shape, layout, False)]
@@ -89,16 +88,23 @@ class ChatEncoder:
             edges = layout.edges(text := self.renderer.reference(adapted, prompt))
             if edges is None:
                 raise cannot_locate("each message of this row lies")
+        if layout.joined and any(0 < len(group.intersection(trained)) < len(group) for group in layout.joined):
+            raise cannot_locate("a trained reply parts from the untrained one beside it")
         spans: list[int] = []
         for index in trained:
             if index not in layout.spans:
                 raise cannot_locate(f"message {index + 1} lies")
-            start_edge, start_distance, end_edge, end_distance = layout.spans[index]
-            start, end = edges[start_edge] + start_distance, edges[end_edge] + end_distance
+            for start_edge, start_distance, end_edge, end_distance in layout.spans[index]:
+                start, end = edges[start_edge] + start_distance, edges[end_edge] + end_distance
+                if not spans or start >= spans[-1]:
+                    spans += start, end
             content = chat.messages[index].get("content", "")
-            if type(content) is str and content not in text[start:end]:
-                self._check_words(content, text[start:end], index)
-            spans += start, end
+            if type(content) is str and text.find(content, start, end) < 0:
+                self._check_words(content, text[min(start, edges[layout.spans[index][0][0]]) : end], index)
+        for index, message in enumerate(chat.messages):
+            # The end is enough to show that a question was not shortened, and is quick to find.
+            if message["role"] == "user" and type(content := message["content"]) is str and content[-24:] not in text:
+                self._check_words(content, text, index)
         return Rendered(text, spans, [edges[edge] for edge in layout.typed], traits)
 
     def _layout(self, shape: tuple[Any, ...], chat: Chat, prompt: bool) -> Layout:
@@ -114,13 +120,16 @@ class ChatEncoder:
         return Outliner(self.turns.tags | markers, self.turns.control, self.renderer.source)
 
     def _check_words(self, content: str, rendered: str, index: int) -> None:
-        """A template may trim, escape or restyle a reply, but all of its words must be there."""
+        """A template may trim, escape or restyle a message, but all of its words must be there."""
         if content.strip() in rendered:
             return
         position, rendered = 0, rendered.casefold()
         for word in re.findall(r"\w+", " ".join(self._outliner.runs(content)).casefold()):
-            position = rendered.find(word, position)
-            if position < 0:
+            found = rendered.find(word, position)
+            position = max(found, position)
+            if (
+                found < 0 and f"/{word}" not in self.renderer.source
+            ):  # a switch such as /no_think is there to be consumed
                 raise BadRow(
                     f"the chat template leaves out part of message {index + 1}, from {show(word)}. "
                     "Mend the row, or set another `chat_template`."

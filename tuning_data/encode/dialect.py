@@ -5,14 +5,16 @@ from itertools import product
 from typing import Any
 
 from tuning_data.encode.template import Chat, Renderer
+from tuning_data.errors import BadRow
 from tuning_data.read.messages import Message, to_json
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _INLINE_REASONING = re.compile(rf"(\s*{THINK_OPEN})?((?:(?!{THINK_OPEN}).)*?){THINK_CLOSE}(.*)", re.DOTALL)
-_AWKWARD_TEXT = " \n\u3000é 日本 🙂 <b>&amp;\"q\" 'x' \\n {{ y }} %s\r\n\tend \u00a0\n"
+_AWKWARD_TEXT = "\x85 \n\u3000é 日本 🙂 <b>&amp;\"q\" 'x' \\n {{ y }} %s\r\n\tend \ufeff\u00a0\n"
 _AWKWARD_VALUES = {
     "z": 1e-12,
+    "w": 20.0,
     "é": ['it\'s "x"\n\u200b', None, True, {"b": 1e20, "a": 2.0}],
     "n": 2**70,
     "e": {},
@@ -58,6 +60,8 @@ class Dialect:
         if not isinstance(content, str):
             return message
         if reasoning := message.get("reasoning_content"):
+            if content.lstrip().startswith(THINK_OPEN):
+                raise BadRow("a reply has reasoning both in a field and inline. Remove one of them.")
             if not self._reasoning_inline:
                 return message
             inline = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{content}"

@@ -6,8 +6,9 @@ same markers in the same order, its replies lie at the same distances from them.
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from tuning_data.encode.dialect import Dialect, say
 from tuning_data.encode.skeleton import PLACEHOLDER, Skeleton, Slot
@@ -18,15 +19,27 @@ from tuning_data.errors import BadRow
 _PROBE = "Zq0000qZ"
 
 
+_Position = tuple[int, tuple[int, int]]  # in the text, with the stretch of the template's own text that it lies in
+
+
+@dataclass
+class _Stretch:
+    messages: list[int]
+    start: _Position
+    end: _Position
+    is_closed: bool
+
+
 @dataclass
 class Layout:
     markers: frozenset[str]
     pattern: re.Pattern[str]
     sequence: list[str]
-    spans: dict[int, tuple[int, int, int, int]]  # message: the edge and distance of its start, and of its end
+    spans: dict[int, list[tuple[int, int, int, int]]]  # by message: the edge and distance of a start, then of an end
     typed: list[int]  # the edges at which typed control tokens start
     lost: list[Slot]
     unclosed: set[int]
+    joined: list[set[int]]  # replies that the template runs together, and that share a span
 
     def edges(self, text: str) -> list[int] | None:
         """0, the start and end of each marker, and the text's length; or None if the markers are not these."""
@@ -53,55 +66,63 @@ class LayoutFinder:
         chat = skeleton.chat.with_messages(self._dialect.adapt(skeleton.chat.messages))
         text = self._renderer.reference(chat, prompt)
         found = [match for match in PLACEHOLDER.finditer(text) if match[0] in skeleton.slots]
-        firsts = {match[0]: at for at, match in reversed(list(enumerate(found)))}
-        owned: dict[int, list[int]] = {}
-        for name, at in firsts.items():
-            owned.setdefault(skeleton.slots[name].message, []).append(at)
-
-        def gap(after: int) -> tuple[int, int]:
-            """The template's own text that follows a placeholder."""
-            return found[after].end() if after >= 0 else 0, found[after + 1].start() if after + 1 < len(found) else len(
-                text
-            )
-
-        positions: dict[int, list[tuple[int, tuple[int, int]]]] = {}
-        unclosed = set()
-        previous_end = 0
-        for index, message in enumerate(skeleton.chat.messages):
-            is_reply = message["role"] == "assistant"
-            if index not in owned or not (is_reply or message.get("train")):
-                continue
-            first, last = min(owned[index]), max(owned[index])
-            before, after = gap(first - 1), gap(last)
-            start = before[1]
-            if is_reply:
-                start = before[0] + self._header_length(
-                    chat, index, found[first - 1][0] if first else "", text[slice(*before)]
-                )
-            length, is_closed = self._closer_length(chat, index, found[last][0], text[slice(*after)])
-            positions[index] = [(max(start, previous_end), before), (after[0] + length, after)]
-            previous_end = after[0] + length
-            unclosed |= set() if is_closed else {index}
-
-        anchors = {index: [self._anchor(text, *position) for position in pair] for index, pair in positions.items()}
-        markers = self._turns.control | {marker for pair in anchors.values() for marker, _ in pair if marker}
+        stretches = list(self._stretches(skeleton, chat, text, found))
+        anchors = {position: self._anchor(text, *position) for each in stretches for position in (each.start, each.end)}
+        markers = self._turns.control | {marker for marker, _ in anchors.values() if marker}
         pattern = re.compile(f"({any_of(markers)})")
         pieces = pattern.split(text)
         edges = list(accumulate(map(len, pieces), initial=0))
 
-        def relative(position: int, anchor: int) -> tuple[int, int]:
+        def relative(position: _Position) -> tuple[int, int]:
+            anchor = anchors[position][1]
             edge = bisect_left(edges, anchor) if anchor < len(text) else len(edges) - 1
             if edges[edge] != anchor:
                 raise cannot_locate("a reply starts or ends")
-            return edge, position - anchor
+            return edge, position[0] - anchor
 
-        spans = {
-            index: (*relative(start, anchors[index][0][1]), *relative(end, anchors[index][1][1]))
-            for index, ((start, _), (end, _)) in positions.items()
-        }
+        spans: dict[int, list[tuple[int, int, int, int]]] = {}
+        for each in stretches:
+            for index in each.messages:
+                spans.setdefault(index, []).append((*relative(each.start), *relative(each.end)))
+        unclosed = {each.messages[-1] for each in stretches if not each.is_closed}
+        joined = [set(each.messages) for each in stretches if len(each.messages) > 1]
+        shown = {match[0] for match in found}
         typed = [bisect_right(edges, match.end()) - 1 for match in found if skeleton.slots[match[0]].before_control]
-        lost = [slot for name, slot in skeleton.slots.items() if name not in firsts and slot.kind != "description"]
-        return Layout(markers, pattern, pieces[1::2], spans, typed, lost, unclosed)
+        lost = [slot for name, slot in skeleton.slots.items() if name not in shown and slot.kind != "description"]
+        return Layout(markers, pattern, pieces[1::2], spans, typed, lost, unclosed, joined)
+
+    def _stretches(self, skeleton: Skeleton, chat: Chat, text: str, found: list[re.Match[str]]) -> Iterator[_Stretch]:
+        """In the order of the text. A template may put a call's result within a reply, which then has two."""
+        firsts = sorted({match[0]: at for at, match in reversed(list(enumerate(found)))}.values())
+        runs = [
+            (index, list(run))
+            for index, run in groupby(firsts, lambda at: skeleton.slots[found[at][0]].message)
+            if index >= 0
+        ]
+        owners = [index for index, _ in runs]
+        edges = [0, *(edge for match in found for edge in match.span()), len(text)]
+        previous_end = 0
+        unfinished: tuple[list[int], _Position] | None = None
+        for number, (index, run) in enumerate(runs):
+            is_reply = chat.messages[index]["role"] == "assistant"
+            if not (is_reply or skeleton.chat.messages[index].get("train")):
+                continue
+            # The template's own text before the run's first placeholder, and after its last.
+            before, after = (edges[2 * run[0]], edges[2 * run[0] + 1]), (edges[2 * run[-1] + 2], edges[2 * run[-1] + 3])
+            start = before[1]
+            if is_reply and index not in owners[:number] and not unfinished:
+                start = before[0] + self._header_length(
+                    chat, index, found[run[0] - 1][0] if run[0] else "", text[slice(*before)]
+                )
+            messages, opening = unfinished or ([], (max(start, previous_end), before))
+            next_role = chat.messages[owners[number + 1]]["role"] if number + 1 < len(runs) else None
+            if after[0] == after[1] and next_role == "assistant" and is_reply:
+                unfinished = [*messages, index], opening
+                continue
+            alone = _with_calls_alone(chat, index) if index in owners[number + 1 :] else chat
+            length, is_closed = self._closer_length(alone, index, found[run[-1]][0], text[slice(*after)], next_role)
+            previous_end, unfinished = after[0] + length, None
+            yield _Stretch([*messages, index], opening, (previous_end, after), is_closed)
 
     def _anchor(self, text: str, position: int, gap: tuple[int, int]) -> tuple[str, int]:
         """A marker in the same stretch of the template's own text as the position, and where the marker starts."""
@@ -125,7 +146,7 @@ class LayoutFinder:
 
     def _measure_header(self, history: Chat, previous: str, gap: str) -> int:
         def following(text: str) -> str | None:
-            return (text.rpartition(previous)[2] if previous else text) if text and previous in text else None
+            return (text.partition(previous)[2] if previous else text) if text and previous in text else None
 
         prompted, unprompted = self._renderer.attempt(history, prompt=True), self._renderer.attempt(history)
         prompt = following(prompted)
@@ -144,13 +165,16 @@ class LayoutFinder:
             raise cannot_locate("a reply starts")
         return max(lengths)
 
-    def _closer_length(self, chat: Chat, index: int, last: str, gap: str) -> tuple[int, bool]:
+    def _closer_length(self, chat: Chat, index: int, last: str, gap: str, next_role: str | None) -> tuple[int, bool]:
         """How much of the text after a message's last words belongs to it, and whether that ends the turn."""
         message = chat.messages[index]
-        next_role = chat.messages[index + 1]["role"] if index + 1 < len(chat.messages) else None
         key = gap, message["role"], "tool_calls" in message, next_role
         if key not in self._closer_lengths:
-            alone = self._renderer.attempt(chat.with_messages(chat.messages[: index + 1])) if next_role else last + gap
+            alone = (
+                self._renderer.attempt(chat.with_messages(chat.messages[: index + 1]))
+                if index + 1 < len(chat.messages)
+                else last + gap
+            )
             self._closer_lengths[key] = self._measure_closer(alone.partition(last)[2], gap, next_role)
         return self._closer_lengths[key]
 
@@ -171,6 +195,12 @@ class LayoutFinder:
             gap.index(closer) + len(closer) for closer in (earlier_closer, last_closer) if closer and closer in gap
         ]:
             return min(ends), True
-        if next_role == "assistant" or not earlier_closer or not at_end:
+        if next_role == "assistant" or not (earlier_closer and at_end):  # the turn goes on, or nothing ends it
             return len(gap[: self._turns.shared_length(gap, at_end)].rstrip()), next_role == "assistant"
         raise cannot_locate("a reply ends")
+
+
+def _with_calls_alone(chat: Chat, index: int) -> Chat:
+    return chat.with_messages(
+        [each | {"content": ""} if at == index else each for at, each in enumerate(chat.messages)]
+    )

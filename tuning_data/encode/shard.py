@@ -28,7 +28,7 @@ NOTHING_TO_TRAIN = "nothing to train"
 # Every other option is part of the cache key. These say where rows come from, or only plan over their tokens.
 _NOT_IN_KEY = {
     *("path", "name", "subset", "split", "revision", "data_dir", "data_files", "token", "hub", "trust_remote_code"),
-    *("file_type", "encoding", "delimiter", "document"),  # a shard's own digest reflects them
+    *("file_type", "encoding", "delimiter", "quoted", "document"),  # a shard's own digest reflects them
     *("weight", "max_samples", "num_samples", "repeats", "subsample", "subsample_by", "eval_size", "deduplicate"),
     *("max_length", "overflow", "on_bad_row"),
     *("chat_template", "handlers"),  # their content is in the key instead
@@ -104,6 +104,8 @@ class ShardEncoder:
             try:
                 record = self._record(shard.codec.parse(raw))
                 keys[row] = _key(record)
+                if self._purpose[0] == "prompt":  # its other columns do not make it another prompt
+                    keys[row] = _key(record["prompt"])
                 if wanted and not wanted(keys[row]):
                     continue
                 examples = self._examples(record)

@@ -1,5 +1,6 @@
 """What each stage makes of a record: examples, each of one sequence or a pair."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,8 @@ from tuning_data.encode.marked import from_markers, from_segments
 from tuning_data.encode.pretokenized import documents, token_ids
 from tuning_data.encode.reference import Reference
 from tuning_data.encode.texts import Text, Tokens
-from tuning_data.errors import BadRow, ConfigError
+from tuning_data.encode.turns import any_of
+from tuning_data.errors import BadRow, ConfigError, show
 from tuning_data.read.messages import Message, to_json
 from tuning_data.read.shards import Record
 from tuning_data.store.block import TokenBlock, Trait
@@ -50,6 +52,9 @@ class StageEncoder:
         self._vocabulary_size = len(reference.tokenizer)
         self._eos = reference.tokenizer.eos_token
         self._end_tokens = tuple(token for token in reference.added_tokens if token.strip())
+        self._numbered_tokens = re.compile(
+            any_of(token for token in self._end_tokens if stage == "ul2" and re.search(r"\d", token))
+        )
         self._compares = stage in ("rm", "dpo")
         self.width = 2 if self._compares or encoder_decoder else 1
         encoders: dict[str, Callable[[Record], Examples]] = {
@@ -93,6 +98,8 @@ class StageEncoder:
         return Examples([Text(text, opened=True, closed=True)], traits=Trait.DOCUMENT)
 
     def _bare_document(self, record: Record) -> Examples:
+        if typed := self._numbered_tokens.search(record.get("text", "")):
+            raise BadRow(f"the text holds {show(typed[0])}, which would be taken for a sentinel. Remove it.")
         examples = self._document(record)
         for sequence in examples.sequences:
             if isinstance(sequence, Text):
@@ -131,8 +138,11 @@ class StageEncoder:
             trained = [index for index in trained if index >= first_trained]
         if train_on == "last":
             trained = trained[-1:]
-        rows = self.chats.render(self.chats.chat(messages, record), trained)
+        chat = self.chats.chat(messages, record)
+        rows = self.chats.render(chat, trained)
         examples = Examples([], traits=Trait.ROW_PER_REPLY if len(rows) > 1 else 0)
+        if chat.messages is not messages and chat.messages != messages:
+            examples.traits |= Trait.REASONING_MOVED
         for row in rows:
             if train_on == "all":
                 self._train_everything(row, messages)

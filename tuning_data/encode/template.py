@@ -21,6 +21,8 @@ _RESERVED = frozenset(
     "sanitize_control_tokens conversations self".split()
 )
 _CHECK_EVERY = 512
+# Python and Rust give these different results on rare characters, which no probe could cover.
+_UNICODE_METHODS = re.compile(r"\.(is[a-z]+|title|casefold|swapcase|splitlines|r?find|r?index)\(")
 
 
 class Chat(NamedTuple):
@@ -94,7 +96,7 @@ class Renderer:
 
     def allow_fast(self, plain: list[Chat], with_tools: list[Chat]) -> None:
         """Turn MiniJinja on for the kinds of conversation whose awkward samples it renders rightly."""
-        agrees = True
+        agrees = not _UNICODE_METHODS.search(self.source)
         for kind, chats in (("plain", plain), ("tools", with_tools)):
             agrees = agrees and all(self._fast(chat, False) == self.attempt(chat) for chat in chats)
             self._fast_for[kind] = agrees

@@ -49,13 +49,14 @@ class Turns:
         self._piece = re.compile(rf"{self._tag.pattern}|\w+|.", re.DOTALL)
         self._eos = eos
         between = _between(plain, "Za1", "Zu2")
-        self.closers = self._closers(between, plain.rpartition("Za2")[2])
+        after_last = plain.partition("Za2")[2].partition("Za2")[0]
+        self.closers = self._closers(between, after_last)
 
         after_call = _between(with_tool, "Zv1", "Zt1")
         tool_opening = self._tag.findall(after_call.partition(self.closers[0])[2]) if self.closers[0] else []
         structure = [
             *self._tag.findall(between + _between(plain, "Zu2", "Za2") + _between(with_system, "Zs1", "Zu1")),
-            *self._tag.findall("".join(self.closers) + plain.rpartition("Za2")[2]),
+            *self._tag.findall("".join(self.closers) + after_last),
             *self._tag.findall(plain.partition("Zu1")[0])[:2],  # a default system prompt may mention other tags
             *self._tag.findall(_between(with_system, "", "Zs1")),
             *tool_opening[:1],

@@ -13,6 +13,7 @@ from tuning_data.store.tokens import TokenStore
 _NOTES = {
     Trait.TYPED_CONTROL_TOKEN: "with a typed control token kept as text",
     Trait.ROW_PER_REPLY: "served as a row for each reply, since the template drops earlier reasoning",
+    Trait.REASONING_MOVED: "with reasoning moved to where the template reads it, or removed by `reasoning: drop`",
     Trait.NO_END_TOKEN: "with a reply that the template ends with no token",
     Trait.TOOLS_NOT_SHOWN: "with `tools` that the template does not show; describe them in the system prompt",
 }

@@ -52,7 +52,9 @@ def _object_facts(value: Any, seen: set[int]) -> Iterator[object]:
         reached = [value.__globals__.get(name) for name in _names(value.__code__, "LOAD_GLOBAL")]
         imported = [_imported(name) for name in _names(value.__code__, "IMPORT_NAME")]
         enclosed = [cell.cell_contents for cell in value.__closure__ or ()]
-        yield from _facts((value.__code__, value.__defaults__, value.__kwdefaults__, enclosed, reached, imported), seen)
+        yield from _facts(
+            (value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), enclosed, reached, imported), seen
+        )
     elif isinstance(value, types.ModuleType):
         yield from _module_facts(value, seen)
     elif isinstance(value, type) and _is_users(sys.modules.get(value.__module__)):

@@ -45,6 +45,7 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
+    is_spaced: bool  # as in `a, b`
 
 
 def csv_parts(file: File, config: DatasetConfig) -> list[Part]:
@@ -59,7 +60,9 @@ def _read(file: File, config: DatasetConfig) -> Iterator[Shard]:
         head = list(islice(lines, _HEADER_SEARCH_LINES))
         if any(line.strip() for line in head):
             header = _find_header(head, file, config)
-            yield from gather_shards(CsvRows(), file.name, _rows(chain(head[header.line :], lines), header, file))
+            yield from gather_shards(
+                CsvRows(), file.name, _rows(chain(head[header.line :], lines), header, file, config.quoted)
+            )
 
 
 def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
@@ -70,7 +73,7 @@ def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
     usual = _DELIMITERS if file.suffix == "csv" else "\t" + _DELIMITERS
     delimiters = config.delimiter or (declared[1] if declared else usual)
     candidates = [
-        _Header(number, delimiter, _names(line, delimiter))
+        _Header(number, delimiter, _names(line, delimiter), _is_spaced(line, delimiter))
         for number, line in enumerate(head, 1)
         for delimiter in delimiters
         if line.strip() and not (declared and number == 1)
@@ -85,9 +88,11 @@ def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
     def width(header: _Header) -> int:
         return sum(map(bool, header.names))
 
-    # Handlers may read any column, and then a cell such as "text" further down is no header.
     best = max(candidates, key=lambda header: min(known(header), 2))
-    if not known(best) or (config.handlers and known(best) < 2 and best.line > candidates[0].line):
+    # A cell such as "text" further down is no header, unless only a title stands above it.
+    above = (header for header in candidates if header.line < best.line and header.delimiter == best.delimiter)
+    is_under_title = all(width(header) < max(width(best), 2) for header in above)
+    if not known(best) or not (is_under_title or (known(best) > 1 and not config.handlers)):
         widest = next((header for header in candidates if width(header) > 1), candidates[0])
         best = max((header for header in candidates if header.line == widest.line), key=width)
     names = [plain_name(name) for name in best.names if name]
@@ -103,8 +108,20 @@ def _names(line: str, delimiter: str) -> list[str]:
     return names
 
 
-def _rows(lines: Iterable[str], header: _Header, file: File) -> Iterator[tuple[int, list[list[str]], int]]:
-    reader = csv.reader(lines, delimiter=header.delimiter, strict=True)
+def _is_spaced(line: str, delimiter: str) -> bool:
+    return delimiter in line and line.count(delimiter) == line.count(f"{delimiter} ")
+
+
+def _rows(
+    lines: Iterable[str], header: _Header, file: File, quoted: bool
+) -> Iterator[tuple[int, list[list[str]], int]]:
+    reader = csv.reader(
+        lines,
+        delimiter=header.delimiter,
+        skipinitialspace=header.is_spaced,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
     line = header.line + 1
     try:
         for cells in reader:
@@ -114,5 +131,5 @@ def _rows(lines: Iterable[str], header: _Header, file: File) -> Iterator[tuple[i
     except csv.Error as error:
         raise DataError(
             f"{file.name}:{line}: cannot read the row: {error}. "
-            'Close each quoted cell, and write a double quote within one as "".'
+            'Close each quoted cell, and write a double quote within one as ""; or set `quoted: false`.'
         ) from None

@@ -130,6 +130,7 @@ class RecordReader:
                 if alias in names and (ours not in names or (alias in mapped and ours not in mapped)):
                     names[ours] = names.pop(alias)
         hidden = (set(_MARKS.values()) - set(chosen) if chosen else set()) | (given.keys() - mapped.keys())
+        hidden |= {"query", "context"} if "input" in hidden else set()
         return [(ours, theirs) for ours, theirs in names.items() if ours not in hidden]
 
     def _misfit(self, found: Record, row: Record) -> str:
@@ -187,11 +188,22 @@ class RecordReader:
         chosen, rejected = (self._text_or_messages(found[name], f"`{name}`") for name in ("chosen", "rejected"))
         if type(chosen) is not type(rejected):
             raise BadRow("`chosen` and `rejected` must both be text or both be messages.")
-        repeats_prompt = isinstance(chosen, list) and any(message["role"] == "user" for message in chosen[:2])
-        prompt = None if repeats_prompt and chosen[0]["role"] != "assistant" else self._prompt(found)
+        prompt, earlier = self._prompt(found), list[Message]()
+        opening = chosen[0] if isinstance(chosen, list) and chosen else {"role": "assistant"}
+        if isinstance(prompt, list) and opening in prompt and opening["role"] != "assistant":  # the sides repeat it
+            earlier, prompt = prompt[: prompt.index(opening)], None
+        elif opening["role"] == "system" or (opening["role"] == "user" and isinstance(prompt, str)):
+            prompt = None
         if prompt is None:
             shared = _shared_start(chosen, rejected)
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            if isinstance(prompt, list):
+                prompt = earlier + prompt
+            elif not prompt.strip() or any(find_column(row, name) for name in ("question", "query", "input")):
+                raise BadRow(
+                    f"the row has no `prompt`; its columns are {show(list(row))}. Map it, as in `columns: "
+                    f"{{prompt: question}}`."
+                )
         return self._with_context(_same_kind(prompt=prompt, chosen=chosen, rejected=rejected), found)
 
     def _judged(self, found: Record, row: Record) -> Record:
@@ -235,6 +247,8 @@ class RecordReader:
     def _prompt(self, found: Record) -> Any:
         if "prompt" in found:
             return self._text_or_messages(found["prompt"], "`prompt`")
+        if isinstance(found.get("messages"), str) and not found["messages"].lstrip().startswith("["):
+            return [{"role": "user", "content": found["messages"]}]
         if "messages" in found:
             return self._messages.read(found["messages"], "the conversation")
         return _alpaca_prompt(found) if "instruction" in found else None
@@ -249,11 +263,23 @@ class RecordReader:
         """Add what a conversation takes from the columns beside it."""
         lead = "messages" if "messages" in record else "prompt"
         messages = record[lead]
+        if "instruction" not in found:
+            unread = (
+                ("history",)
+                if "prompt" in self._config.columns or "prompt" not in found
+                else ("history", "input", "query", "context")
+            )
+            if unused := [name for name in unread if found.get(name)]:
+                raise BadRow(
+                    f"`{unused[0]}` would be lost beside `{lead}`. "
+                    "Set `format: alpaca` to use it, or `columns: "
+                    f"{{{_ALPACA_ALIASES.get(unused[0], unused[0])}: null}}` to leave it unread."
+                )
         if isinstance(messages, str):
-            if unused := [name for name in ("system", "tools", "history") if found.get(name)]:
+            if unused := [name for name in ("system", "tools") if found.get(name)]:
                 raise BadRow(
                     f"text prompts take no chat template, so `{unused[0]}` would be lost. "
-                    "Set `format: alpaca` to make conversations, or remove the column with a handler."
+                    "Set `format: alpaca` to make conversations, or leave it unread with `columns`."
                 )
             return record
         if not messages:

@@ -133,8 +133,16 @@ def filter_length(row: Record, *, column: str = "text", min: int = 0, max: int |
 
 @lru_cache
 def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    sandbox = ImmutableSandboxedEnvironment(
+        undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_not_null
+    )
     try:
         return sandbox.from_string(source)
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"Handler 'template': line {error.lineno} of the template: {error.message}.") from None
+
+
+def _not_null(value: Any) -> Any:
+    if value is None:
+        raise BadRow("the template prints a null value; give it a default, as in `{{ column or '' }}`")
+    return value

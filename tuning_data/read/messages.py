@@ -23,6 +23,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _OWN_KEYS = {"role", "content", "tool_calls", "function_call", "train", "weight", *_REASONING_KEYS}
 _THINKING_BLOCK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
@@ -61,6 +62,8 @@ class MessageReader:
             name = self._keys.get(plain_name(key), plain_name(key))
             if value is not None:
                 fields[name if name in _OWN_KEYS else key] = value
+        if fields.get("refusal") and not fields.get("content"):
+            fields["content"] = fields.pop("refusal")
         if "role" not in fields:
             raise BadRow(
                 f"{what} has no role; its keys are {show(list(raw))}. "
@@ -137,7 +140,10 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call of {what} needs a `name` and `arguments`, but is {show(call)}.")
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    spelt = [key for key, value in function.items() if key not in ("name", "id", "type", "index") and value is not None]
+    if spelt and not set(spelt) & set(_ARGUMENT_KEYS):
+        raise BadRow(f"a tool call of {what} has {show(spelt)} and no `arguments`. Rename the key.")
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
     arguments = as_nested(arguments, dict, f"the arguments of {show(function['name'])} in {what}")
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

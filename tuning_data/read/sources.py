@@ -19,7 +19,7 @@ from tuning_data.read.files import FILE_TYPES, File
 from tuning_data.read.hub import download_from_modelscope, open_hub_dataset
 from tuning_data.read.json_files import json_parts
 from tuning_data.read.scripts import ScriptRows, script_at
-from tuning_data.read.shards import Part, unreadable
+from tuning_data.read.shards import Part, Shard, unreadable
 from tuning_data.read.tables import arrow_parts, megatron_parts, object_parts, parquet_parts
 from tuning_data.read.text_files import text_parts
 from tuning_data.store.megatron import pair, prefix_at
@@ -57,6 +57,16 @@ class Source:
 
     def parts(self) -> list[Part]:
         return [part for item in self.items for part in self._parts_of(item)]
+
+    def approximate_bytes(self, first_shard: Shard) -> int:
+        """As stored, and so less for a compressed file. Where nothing tells, an item counts as the first shard."""
+        total, guess = 0, len(first_shard.payload)
+        for item in self.items:
+            if isinstance(item, File | str):
+                total += (item if isinstance(item, File) else File(f"{item}.bin")).size() or guess
+            else:
+                total += guess * len(item) // max(len(first_shard.rows), 1) if hasattr(item, "__len__") else guess
+        return total
 
     def _parts_of(self, item: Any) -> list[Part]:
         if isinstance(item, str):

@@ -10,6 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_info
 
+from tuning_data.errors import ConfigError
 from tuning_data.plan.sample import generator
 from tuning_data.serve.resume import LanePosition, Layout, Position, from_all_ranks
 from tuning_data.serve.stream import Lane, Stream
@@ -50,6 +51,10 @@ class StreamLoader:
         self._stream, self._collator, self._options = stream, collator, options
         self._batch_size, self._workers = batch_size, num_workers
         self._position = self._start()
+        if options.keys() & {"drop_last", "shuffle", "sampler"}:
+            raise ConfigError(
+                "A stream shuffles itself and evens out its ranks. Remove `drop_last`, `shuffle` and `sampler`."
+            )
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._position.epoch:
@@ -89,6 +94,8 @@ class StreamLoader:
         return position
 
     def _filler(self) -> Any:
+        if self._collator is list:  # rows of text
+            return []
         ids = [0, 0]
         batch = self._collator([dict.fromkeys(("input_ids", "labels", "chosen_ids", "rejected_ids"), ids)])
         if isinstance(batch, dict) and "labels" in batch:  # a count of one makes the loss 0, where a mean would be NaN

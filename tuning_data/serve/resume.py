@@ -10,7 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 from tuning_data.errors import ConfigError, DataError
-from tuning_data.serve.stream import Lane, Mark, Stream
+from tuning_data.serve.stream import Count, Lane, Mark, Stream
 
 STATE_VERSION = 1
 STATE_KEY = "tuning_data_stream"
@@ -29,17 +29,17 @@ class Layout(msgspec.Struct):
 
 class LanePosition(msgspec.Struct):
     mark: Mark = msgspec.field(default_factory=Mark)
-    rows: int = 0
+    rows: Count = 0
 
 
 class Position(msgspec.Struct):
     version: int
     recipe: str
     layout: Layout
-    epoch: int = 0
-    batches: int = 0
+    epoch: Count = 0
+    batches: Count = 0
     lanes: dict[int, LanePosition] = {}
-    next_workers: dict[int, int] = {}  # by rank
+    next_workers: dict[int, Count] = {}  # by rank
 
     @classmethod
     def start(cls, stream: Stream, layout: Layout) -> "Position":
@@ -55,7 +55,7 @@ class Position(msgspec.Struct):
             )
         try:
             position = msgspec.convert(saved, Position, str_keys=True)
-        except (msgspec.ValidationError, OverflowError) as error:
+        except (ValueError, OverflowError) as error:
             raise DataError(f"The checkpoint holds no usable position of the stream ({error}). {afresh}") from None
         if position.layout != self.layout:
             was = position.layout

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -21,6 +21,9 @@ from tuning_data.serve.rows import Rows, as_dicts, sealed
 
 _GATHERED_ROWS = 64
 _SPLITTABLE = 720720  # any number of lanes will do; this many is a multiple of the usual ones
+
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class Lane(NamedTuple):
@@ -70,7 +73,7 @@ class StoredWindows:
 class Mark(msgspec.Struct):
     """A window's start: how many rows its lane had given by then, and the state that makes the window again."""
 
-    rows: int = 0
+    rows: Count = 0
     state: Any = None
 
 

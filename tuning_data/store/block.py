@@ -45,6 +45,7 @@ class Trait:
     ROW_PER_REPLY = 4
     NO_END_TOKEN = 8
     TOOLS_NOT_SHOWN = 16
+    REASONING_MOVED = 32
 
 
 class Rejection(msgspec.Struct, array_like=True):

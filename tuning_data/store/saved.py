@@ -103,6 +103,9 @@ def save(folder: Path, splits: dict[str, Any], manifest: Manifest) -> None:
                 file.relative_to(scratch).as_posix(): (file.stat().st_size, file_digest(file)) for file in files
             }
             (scratch / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+            for other in folder.iterdir() if folder.exists() else ():  # what a user put beside our files stays
+                if not re.fullmatch(rf"train|validation(_.*)?|dataset_dict\.json|{MANIFEST_NAME}", other.name):
+                    (shutil.copytree if other.is_dir() else shutil.copy2)(other, scratch / other.name)
             if not is_vacant(folder):
                 folder.rename(replaced)
             scratch.rename(folder)

@@ -1,0 +1,239 @@
+"""Mutated inputs to the parsers that we wrote: only our own errors may come out. FUZZ_ROUNDS sets how many."""
+
+import copy
+import json
+import os
+import random
+import shutil
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+from tests.samples import ROOT, chat, numbered, reply, template, user, write_jsonl
+from tuning_data import ConfigError, DataError, DataModule
+from tuning_data.compat import recipe_text
+from tuning_data.store.megatron import Stretch, dtype_for, writer
+from tuning_data.store.ragged import Ragged
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    3,
+    2**70,
+    0.5,
+    float("nan"),
+    "",
+    "x",
+    "{{",
+    "a\0b",
+    "1 2",
+    "\ud83d",
+    [],
+    [[]],
+    [1],
+    ["x"],
+    {},
+    {"a": {}},
+]
+
+
+def mutated(value, rng):
+    """With one value somewhere replaced or removed."""
+    value = root = copy.deepcopy(value)
+    while True:
+        key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+        if not (isinstance(value[key], dict | list) and value[key]) or rng.random() < 0.15:
+            break
+        value = value[key]
+    if rng.random() < 0.15:
+        del value[key]
+    else:
+        value[key] = rng.choice(ODD)
+    return root
+
+
+def fuzz(samples, attempt, rounds=ROUNDS):
+    rng, refused = random.Random(0), 0
+    for _ in range(rounds):
+        sample = mutated(rng.choice(samples), rng)
+        try:
+            attempt(sample)
+        except (ConfigError, DataError):
+            refused += 1
+        except Exception as error:
+            error.add_note(ascii(sample))
+            raise
+    assert 0 < refused < rounds
+
+
+OURS = {
+    "path": "a.jsonl",
+    "name": "a",
+    "weight": 2,
+    "columns": {"text": "t"},
+    "roles": {"a": "user"},
+    "encoding": "utf-8",
+}
+REGISTRY = {
+    "a": {
+        "file_name": "a",
+        "formatting": "sharegpt",
+        "columns": {"messages": "m"},
+        "tags": {"user_tag": "u"},
+        "num_samples": 3,
+    }
+}
+HANDLER = {
+    "name": "apply_custom_jinja_template",
+    "arguments": {"fn_kwargs": {"formatted_text_column_name": "t", "template": "{{x}}"}},
+}
+CONFIGS = [
+    {
+        "model": "m",
+        "data": {
+            "datasets": [OURS | {"handlers": [{"name": "template", "template": "x"}]}, "b"],
+            "chat_template": "{{ 1 }}",
+            "stage": "sft",
+        },
+    },
+    {
+        "stage": "ul2",
+        "datasets": ["a"],
+        "max_length": 64,
+        "ul2": {"sentinel": "<extra_id_{}>", "denoisers": [{"rate": 0.2, "max_span": 9, "spans": "normal"}]},
+    },
+    {
+        "dataset": "a",
+        "dataset_dir": REGISTRY,
+        "val_size": 3,
+        "max_samples": 2,
+        "mix_strategy": "interleave_over",
+        "interleave_probs": "1",
+    }
+    | {
+        "model_name_or_path": "m",
+        "lora_rank": 4,
+        "lora_target": "all",
+        "quantization_bit": 4,
+        "seed": 1,
+        "media_dir": "m",
+    },
+    REGISTRY,
+    {
+        "dataprocessor": {"chat_template_base64": "e3t9fQ=="},
+        "datasets": [
+            {"data_paths": ["a"], "sampling": 1, "split": {"train": 0.5, "validation": 0.5}, "data_handlers": [HANDLER]}
+        ],
+    },
+    {"training_data_path": "a", "response_template": "x", "data_formatter_template": "{{a}}", "data_config_path": None},
+    {
+        "base_model": "m",
+        "val_set_size": 2,
+        "special_tokens": {},
+        "datasets": [{"path": "a", "type": {"format": "{input}"}, "name": ["x"], "shards": 2, "split": "train[:2]"}],
+    },
+    {
+        "rl": "dpo",
+        "datasets": [
+            {
+                "path": "json",
+                "data_files": "a",
+                "type": "chat_template",
+                "roles": {"user": ["u"]},
+                "roles_to_train": ["assistant"],
+            }
+        ],
+    },
+    {
+        "batch_size_tokens": 99,
+        "optimizer": {"lr": 1},
+        "datasets": [{"dataset_type": "textfile", "dataset_path": "a", "sequence_len": 9, "eval_size": 2}],
+    },
+]
+
+
+def test_recipes_and_importers(t5):
+    def attempt(keys):
+        recipe_text(keys)
+        DataModule(keys, t5)
+
+    fuzz(CONFIGS, attempt, 4 * ROUNDS)
+
+
+CALL = {"id": "1", "function": {"name": "f", "arguments": {"a": 1}}}
+ROWS = [
+    {
+        "messages": [
+            user([{"type": "text", "text": "a"}], name="n"),
+            reply("b", tool_calls=[CALL], reasoning_content="r", weight=1),
+        ],
+        "tools": [{"name": "f"}],
+    },
+    {
+        "instruction": "a",
+        "input": "b",
+        "output": "c",
+        "history": [["d", "e"]],
+        "system": "s",
+        "chat_template_kwargs": {"x": 1},
+        "label": 1,
+    },
+    {"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 1], "seq_lengths": [2], "position_ids": [0, 1]},
+    {"prompt": [user("q")], "chosen": [reply("a")], "rejected": {"from": "gpt", "value": "b"}, "margin": 1},
+    {"chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]},
+    {"segments": [{"text": "a b", "label": True}], "text": "t", "images": []},
+    {"prompt": "a", "completion": "b", "chosen": "c", "rejected": "d", "label": True},
+]
+
+
+@pytest.mark.parametrize("stage", ["sft", "rm", "kto", "prompt", "encoder-decoder"])
+def test_rows(make, llama2, stage):
+    rng = random.Random(0)
+    path = write_jsonl("a.jsonl", [mutated(rng.choice(ROWS), rng) for _ in range(8 * ROUNDS)])
+    keys = {"encoder_decoder": True} if stage == "encoder-decoder" else {"stage": stage}
+    with suppress(DataError):  # text and conversations, which some stages cannot mix
+        make(path, llama2, chat_template=template("qwen3"), on_bad_row="skip", **keys).train_dataset.to_list()
+    assert 0 < len(next(Path("cache/rejected").iterdir()).read_text().split("\n")) < 8 * ROUNDS
+
+
+def test_manifests(make):
+    shutil.copytree(ROOT / "tests" / "formats" / "v1" / "tokenized", "saved")
+
+    def attempt(manifest):
+        Path("saved/tuning_data.json").write_text(json.dumps(manifest))
+        data = make(tokenized_path="saved")
+        str(data.report), data.train_dataset[0], data.eval_dataset, data.collator
+
+    fuzz([json.loads(Path("saved/tuning_data.json").read_text())], attempt)
+
+
+def test_stream_positions(make):
+    data = make(write_jsonl("a.jsonl", numbered(20)), streaming=True, buffer_size=8)
+
+    def attempt(position):
+        loader = data.train_dataloader(2)
+        loader.load_state_dict(position)
+        list(islice(loader, 30))
+
+    fuzz([json.loads((ROOT / "tests" / "formats" / "v1" / "stream.json").read_text())["position"]], attempt, 2 * ROUNDS)
+
+
+def test_megatron_indexes():
+    with writer("a", dtype_for(9)) as appender:
+        appender.add(Ragged.of([[1, 2], [3], [4, 5, 6]]))
+    original, rng, opened = Path("a.idx").read_bytes(), random.Random(0), 0
+    for _ in range(4 * ROUNDS):
+        content = bytearray(original)
+        for _ in range(rng.randint(1, 2)):
+            content[rng.randrange(len(content))] = rng.choice([0, 1, 2, 3, 127, 128, 255])
+        Path("a.idx").unlink()
+        Path("a.idx").write_bytes(content[: rng.choice([len(content)] * 9 + [rng.randrange(len(content))])])
+        with suppress(DataError):
+            assert sum(stretch.open().tokens.ids.lengths.sum() for stretch in Stretch.all_of("a")) == 6
+            opened += 1
+    assert 0 < opened < 4 * ROUNDS
