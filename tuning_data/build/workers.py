@@ -111,7 +111,7 @@ class _Forks:
         self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork, (job, os.getpid()))
         # Each fork is one thread by design, so there is nothing to warn of.
         with (
-            variables(TOKENIZERS_PARALLELISM="false"),
+            variables(TOKENIZERS_PARALLELISM="false", FASTOKENS_BPE_THREADS="1"),
             warnings.catch_warnings(action="ignore", category=DeprecationWarning),
         ):
             self._pool.submit(int)  # the first task forks them all

@@ -30,16 +30,20 @@ class PackedCollator:
         labels.flat[edges[:-1]] = IGNORE  # otherwise one document is asked to predict the next
         positions = np.arange(ids.size) - np.repeat(edges[:-1], lengths)
         numbers = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(ids.shape)
-        boundaries, longest = torch.from_numpy(edges.astype(np.int32)), int(lengths.max())
+        longest = int(lengths.max())
+        # One storage for each type, since a worker hands over every storage as a file of its own.
+        wide = torch.from_numpy(np.stack([ids, labels, positions.reshape(ids.shape)]))
+        narrow = torch.from_numpy(np.concatenate([(numbers - numbers[:, :1]).ravel(), edges], dtype=np.int32))
+        boundaries = narrow[ids.size :]
         # Transformers reads documents from the positions only when there is neither an attention mask nor a cache.
         return {
-            "input_ids": torch.from_numpy(ids),
-            "labels": torch.from_numpy(labels),
-            "position_ids": torch.from_numpy(positions.reshape(ids.shape)),
+            "input_ids": wide[0],
+            "labels": wide[1],
+            "position_ids": wide[2],
             "use_cache": False,
             "cu_seq_lens_q": boundaries,
             "cu_seq_lens_k": boundaries,
             "max_length_q": longest,
             "max_length_k": longest,
-            "seq_idx": torch.from_numpy(numbers - numbers[:, :1]),
+            "seq_idx": narrow[: ids.size].view(ids.shape),
         }

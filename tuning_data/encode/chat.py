@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import Any
 
 import msgspec
 
 from tuning_data.config import DatasetConfig
-from tuning_data.encode.dialect import THINK_CLOSE, Dialect, say, without_reasoning
+from tuning_data.encode.dialect import Dialect, say, without_reasoning
 from tuning_data.encode.layout import Layout, LayoutFinder, cannot_locate
 from tuning_data.encode.reference import Reference
 from tuning_data.encode.skeleton import Outliner, Skeleton, Slot
@@ -19,6 +20,7 @@ from tuning_data.read.shards import Record
 from tuning_data.store.block import Trait
 
 _MAX_LAYOUTS = 20_000
+_content_of = itemgetter("content")
 
 
 class Rendered(msgspec.Struct, gc=False):
@@ -43,69 +45,96 @@ class ChatEncoder:
         self._layouts: dict[Hashable, Layout] = {}
         self._drops_reasoning = config.reasoning == "drop"
 
-    def chat(self, messages: list[Message], record: Record) -> Chat:
-        """The conversation with each reply's reasoning where the template reads it."""
-        restate = without_reasoning if self._drops_reasoning else self.dialect.restate_reasoning
-        for message in messages:
-            if len(message) != 2 or THINK_CLOSE in message.get("content", ""):
-                messages = [restate(each) if each["role"] == "assistant" else each for each in messages]
-                break
-        own_kwargs = record.get("chat_template_kwargs")
-        return Chat(
-            messages, record.get("tools"), self.renderer.kwargs | own_kwargs if own_kwargs else self.renderer.kwargs
-        )
-
-    def render(self, chat: Chat, trained: list[int]) -> list[Rendered]:
+    def render(self, messages: list[Message], record: Record, trained: list[int]) -> list[Rendered]:
         """One text; or one for each trained reply, if the template drops part of a reply once it is history."""
-        shape = self._outliner.shape(chat)
-        layout = self._layout(shape, chat, False)
-        in_history = [slot for slot in layout.lost if slot.message in trained and slot.message < len(chat.messages) - 1]
-        if in_history and (self.dialect.renders_calls or all(slot.kind != "tool call" for slot in in_history)):
-            rows = [self.render_whole(chat.with_messages(chat.messages[: index + 1]), [index]) for index in trained]
-            return [msgspec.structs.replace(row, is_prefix=True) for row in rows]
-        return [self._located(chat, trained, shape, layout, False)]
+        chat, layout = self._laid_out(messages, record, False)
+        if layout.lost:
+            in_history = [
+                slot.kind for slot in layout.lost if slot.message in trained and slot.message < len(messages) - 1
+            ]
+            if in_history and (self.dialect.renders_calls or "tool call" not in in_history):
+                rows = [self.render_whole(messages[: index + 1], record, [index]) for index in trained]
+                return [msgspec.structs.replace(row, is_prefix=True) for row in rows]
+        return [self._located(chat, layout, trained, False, chat.messages is not messages)]
 
-    def render_whole(self, chat: Chat, trained: list[int], *, prompt: bool = False) -> Rendered:
-        shape = self._outliner.shape(chat)
-        return self._located(chat, trained, shape, self._layout(shape, chat, prompt), prompt)
-
-    def _located(
-        self, chat: Chat, trained: list[int], shape: tuple[Any, ...], layout: Layout, prompt: bool
+    def render_whole(
+        self, messages: list[Message], record: Record, trained: list[int], *, prompt: bool = False
     ) -> Rendered:
-        traits = 0 if layout.unclosed.isdisjoint(trained) else Trait.NO_END_TOKEN
-        if lost := layout.lost:
-            # Some templates render calls, and expect the system prompt to describe the tools.
-            if self.dialect.renders_calls and any(slot.kind == "tools" for slot in lost):
-                lost, traits = [slot for slot in lost if slot.kind != "tools"], traits | Trait.TOOLS_NOT_SHOWN
-            _refuse_losses(lost, chat, trained)
-        is_plain = not chat.tools and set(map(type, shape[2:])) == {str}
-        needs_adapting = not (is_plain and self.dialect.takes_plain_text)
-        adapted = chat.with_messages(self.dialect.adapt(chat.messages)) if needs_adapting else chat
-        text = self.renderer.render(adapted, prompt, is_plain=is_plain or _is_text_alone(chat))
+        chat, layout = self._laid_out(messages, record, prompt)
+        return self._located(chat, layout, trained, prompt, chat.messages is not messages)
+
+    def as_served(self, messages: list[Message], record: Record) -> Chat:
+        """For a trainer that applies the template itself."""
+        return self._chat(self.dialect.adapt(self._restated(messages)), record)
+
+    def _laid_out(self, messages: list[Message], record: Record, prompt: bool) -> tuple[Chat, Layout]:
+        chat = self._chat(messages, record)
+        shape = self._outliner.shape(chat)
+        layout = self._layouts.get((shape, prompt))
+        if layout is not None and layout.is_plain:  # it holds no tag, and so no reasoning
+            return chat, layout
+        if (restated := self._restated(messages)) != messages:
+            chat = chat.with_messages(restated)
+            shape = self._outliner.shape(chat)
+        return chat, self._layout(shape, chat, prompt)
+
+    def _chat(self, messages: list[Message], record: Record) -> Chat:
+        kwargs = self.renderer.kwargs
+        if "chat_template_kwargs" in record:
+            kwargs = kwargs | record["chat_template_kwargs"]
+        return Chat(messages, record.get("tools"), kwargs)
+
+    def _restated(self, messages: list[Message]) -> list[Message]:
+        """With each reply's reasoning where the template reads it."""
+        restate = without_reasoning if self._drops_reasoning else self.dialect.restate_reasoning
+        return [restate(message) if message["role"] == "assistant" else message for message in messages]
+
+    def _located(self, chat: Chat, layout: Layout, trained: list[int], prompt: bool, is_restated: bool) -> Rendered:
+        traits = Trait.REASONING_MOVED if is_restated else 0
+        if layout.lost or layout.unclosed or layout.joined:
+            traits |= self._vet(chat, layout, trained)
+        is_ready = layout.is_plain and self.dialect.takes_plain_text
+        adapted = chat if is_ready else chat.with_messages(self.dialect.adapt(chat.messages))
+        text = self.renderer.render(adapted, prompt, is_plain=layout.is_plain or _is_text_alone(chat))
         edges = layout.edges(text)
         if edges is None:  # a message holds a marker that is no tag, such as the word "Assistant"
             layout = self._layout(self._outliner_with(layout.markers).shape(chat), chat, prompt)
             edges = layout.edges(text := self.renderer.reference(adapted, prompt))
             if edges is None:
                 raise cannot_locate("each message of this row lies")
-        if layout.joined and any(0 < len(group.intersection(trained)) < len(group) for group in layout.joined):
-            raise cannot_locate("a trained reply parts from the untrained one beside it")
         spans: list[int] = []
         for index in trained:
             if index not in layout.spans:
                 raise cannot_locate(f"message {index + 1} lies")
             for start_edge, start_distance, end_edge, end_distance in layout.spans[index]:
-                start, end = edges[start_edge] + start_distance, edges[end_edge] + end_distance
+                start = edges[start_edge] + start_distance
                 if not spans or start >= spans[-1]:
-                    spans += start, end
-            content = chat.messages[index].get("content", "")
-            if type(content) is str and text.find(content, start, end) < 0:
-                self._check_words(content, text[min(start, edges[layout.spans[index][0][0]]) : end], index)
+                    spans += start, edges[end_edge] + end_distance
+        if not layout.is_plain or len(text) != layout.own_length + sum(map(len, map(_content_of, chat.messages))):
+            self._check_contents(chat, text, trained, spans)
+        return Rendered(text, spans, [edges[edge] for edge in layout.typed] if layout.typed else [], traits)
+
+    def _vet(self, chat: Chat, layout: Layout, trained: list[int]) -> int:
+        """Refuse what the template cannot show, and give the traits of what it only falls short on."""
+        if any(0 < len(group.intersection(trained)) < len(group) for group in layout.joined):
+            raise cannot_locate("a trained reply parts from the untrained one beside it")
+        # Some templates render calls, and expect the system prompt to describe the tools.
+        lost = [slot for slot in layout.lost if slot.kind != "tools" or not self.dialect.renders_calls]
+        _refuse_losses(lost, chat, trained)
+        traits = Trait.TOOLS_NOT_SHOWN if len(lost) < len(layout.lost) else 0
+        return traits | (0 if layout.unclosed.isdisjoint(trained) else Trait.NO_END_TOKEN)
+
+    def _check_contents(self, chat: Chat, text: str, trained: list[int], spans: list[int]) -> None:
+        """The skeleton shows what a template does with any text; this shows what it did with this row's."""
+        trained_text = "".join([text[start:stop] for start, stop in zip(spans[::2], spans[1::2])])
         for index, message in enumerate(chat.messages):
-            # The end is enough to show that a question was not shortened, and is quick to find.
-            if message["role"] == "user" and type(content := message["content"]) is str and content[-24:] not in text:
-                self._check_words(content, text, index)
-        return Rendered(text, spans, [edges[edge] for edge in layout.typed], traits)
+            content, place = message.get("content"), trained_text if index in trained else text
+            if (
+                type(content) is str
+                and (index in trained or message["role"] == "user")
+                and content.strip() not in place
+            ):
+                self._check_words(content, place, index)
 
     def _layout(self, shape: tuple[Any, ...], chat: Chat, prompt: bool) -> Layout:
         layout = self._layouts.get((shape, prompt))
@@ -121,8 +150,6 @@ class ChatEncoder:
 
     def _check_words(self, content: str, rendered: str, index: int) -> None:
         """A template may trim, escape or restyle a message, but all of its words must be there."""
-        if content.strip() in rendered:
-            return
         position, rendered = 0, rendered.casefold()
         for word in re.findall(r"\w+", " ".join(self._outliner.runs(content)).casefold()):
             found = rendered.find(word, position)

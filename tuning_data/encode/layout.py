@@ -38,6 +38,8 @@ class Layout:
     spans: dict[int, list[tuple[int, int, int, int]]]  # by message: the edge and distance of a start, then of an end
     typed: list[int]  # the edges at which typed control tokens start
     lost: list[Slot]
+    is_plain: bool  # only messages of text without tags, and no tools
+    own_length: int  # of the text, less its placeholders
     unclosed: set[int]
     joined: list[set[int]]  # replies that the template runs together, and that share a span
 
@@ -89,7 +91,10 @@ class LayoutFinder:
         shown = {match[0] for match in found}
         typed = [bisect_right(edges, match.end()) - 1 for match in found if skeleton.slots[match[0]].before_control]
         lost = [slot for name, slot in skeleton.slots.items() if name not in shown and slot.kind != "description"]
-        return Layout(markers, pattern, pieces[1::2], spans, typed, lost, unclosed, joined)
+        own_length = len(text) - sum(len(match[0]) for match in found)
+        return Layout(
+            markers, pattern, pieces[1::2], spans, typed, lost, skeleton.is_plain, own_length, unclosed, joined
+        )
 
     def _stretches(self, skeleton: Skeleton, chat: Chat, text: str, found: list[re.Match[str]]) -> Iterator[_Stretch]:
         """In the order of the text. A template may put a call's result within a reply, which then has two."""

@@ -100,6 +100,7 @@ class Outliner:
 class Skeleton:
     def __init__(self, shape: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tools, _, *shapes = shape
+        self.is_plain = not tools and all(isinstance(each, str) for each in shapes)
         self.slots: dict[str, Slot] = {}
         self._calls_made = 0
         self._unanswered: list[str] = []

@@ -131,18 +131,16 @@ class StageEncoder:
 
     def _conversation(self, messages: list[Message], first_trained: int, record: Record) -> Examples:
         train_on = self._config.train_on
-        trained = [
-            index for index, message in enumerate(messages) if message.get("train", message["role"] == "assistant")
-        ]
+        trained = []
+        for index, message in enumerate(messages):
+            if message["train"] if "train" in message else message["role"] == "assistant":
+                trained.append(index)
         if first_trained and train_on != "all":
             trained = [index for index in trained if index >= first_trained]
         if train_on == "last":
             trained = trained[-1:]
-        chat = self.chats.chat(messages, record)
-        rows = self.chats.render(chat, trained)
+        rows = self.chats.render(messages, record, trained)
         examples = Examples([], traits=Trait.ROW_PER_REPLY if len(rows) > 1 else 0)
-        if chat.messages is not messages and chat.messages != messages:
-            examples.traits |= Trait.REASONING_MOVED
         for row in rows:
             if train_on == "all":
                 self._train_everything(row, messages)
@@ -222,7 +220,7 @@ class StageEncoder:
         def source(stop: int) -> str:
             if not self._template:
                 return "\n".join(texts[:stop])
-            return self.chats.render_whole(self.chats.chat(messages[:stop], record), [], prompt=True).text
+            return self.chats.render_whole(messages[:stop], record, [], prompt=True).text
 
         return [(source(at), texts[at]) for at in (replies[-1:] if self._config.train_on == "last" else replies)]
 
@@ -258,7 +256,7 @@ class StageEncoder:
         if isinstance(record["prompt"], str):
             examples.sequences.append(Text(record["prompt"], opened=True))
             return examples
-        row = self.chats.render_whole(self.chats.chat(record["prompt"], record), [], prompt=True)
+        row = self.chats.render_whole(record["prompt"], record, [], prompt=True)
         row.spans = [0, len(row.text)]
         examples.sequences.append(self._sequence(row, examples))
         return self._refusing_control_tokens(examples)
@@ -271,17 +269,17 @@ class StageEncoder:
         trained = [len(prompt) + at for at, message in enumerate(reply) if message["role"] == "assistant"]
         if not trained:
             raise BadRow(f"`{side}` holds no reply of the assistant.")
-        return self._sequence(self.chats.render_whole(self.chats.chat(prompt + reply, record), trained), examples)
+        return self._sequence(self.chats.render_whole(prompt + reply, record, trained), examples)
 
     def _for_trainer(self, record: Record, *sides: str) -> Record:
         """TRL's columns for a trainer that tokenizes for itself, in the shape that the template wants."""
         if isinstance(record["prompt"], str):
             return {name: record[name] for name in ("prompt", *sides)}
-        chat = self.chats.chat(record["prompt"], record)
-        columns: Record = {"prompt": self.chats.dialect.adapt(chat.messages)}
+        chat = self.chats.as_served(record["prompt"], record)
+        columns: Record = {"prompt": chat.messages}
         for side in sides:
-            whole = self.chats.chat(record["prompt"] + record[side], record)
-            columns[side] = self.chats.dialect.adapt(whole.messages)[len(chat.messages) :]
+            whole = self.chats.as_served(record["prompt"] + record[side], record)
+            columns[side] = whole.messages[len(chat.messages) :]
         return (
             columns
             | ({"tools": to_json(chat.tools)} if chat.tools else {})

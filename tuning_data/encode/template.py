@@ -21,6 +21,7 @@ _RESERVED = frozenset(
     "sanitize_control_tokens conversations self".split()
 )
 _CHECK_EVERY = 512
+_usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 # Python and Rust give these different results on rare characters, which no probe could cover.
 _UNICODE_METHODS = re.compile(r"\.(is[a-z]+|title|casefold|swapcase|splitlines|r?find|r?index)\(")
 
@@ -155,4 +156,6 @@ def _raise(message: str) -> NoReturn:
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
+    if not (ensure_ascii or sort_keys) and indent is None and separators is None:
+        return _usual_json(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)

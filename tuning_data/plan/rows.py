@@ -26,15 +26,15 @@ class Plan:
 
     @classmethod
     def of_prefixes(cls, sequences: np.ndarray, stops: np.ndarray, width: int = 1) -> "Plan":
-        zeros = np.zeros(len(sequences), np.int32)
-        offsets = np.arange(0, len(sequences) + 1, width)
+        zeros = _zeros(len(sequences))
+        offsets = np.arange(0, len(sequences) + 1, width, dtype=np.int32)
         return cls(sequences.astype(np.int32, copy=False), zeros, stops.astype(np.int32, copy=False), zeros, offsets)
 
     @classmethod
     def concatenate(cls, plans: Sequence["Plan"]) -> "Plan":
         if len(plans) == 1:
             return plans[0]
-        columns = [np.concatenate(column) for column in zip(*(plan._piece_columns for plan in plans))]
+        columns = [_joined(column) for column in zip(*(plan._piece_columns for plan in plans))]
         offsets = offsets_of(np.concatenate([np.diff(plan.offsets).astype(np.int32) for plan in plans]))
         kinds = [plan.kinds for plan in plans if plan.kinds is not None]
         return cls(columns[0], columns[1], columns[2], columns[3], offsets, np.concatenate(kinds) if kinds else None)
@@ -60,11 +60,11 @@ class Plan:
 
     def take(self, rows: np.ndarray) -> "Plan":
         if len(self.sequences) == len(self):
-            pieces, offsets = rows, np.arange(len(rows) + 1)
+            pieces, offsets = rows, np.arange(len(rows) + 1, dtype=np.int32)
         else:
             counts = self.offsets[rows + 1] - self.offsets[rows]
             pieces, offsets = ranges(self.offsets[rows], counts), offsets_of(counts)
-        sequences, starts, stops, train_from = (column[pieces] for column in self._piece_columns)
+        sequences, starts, stops, train_from = (_taken(column, pieces) for column in self._piece_columns)
         return Plan(sequences, starts, stops, train_from, offsets, None if self.kinds is None else self.kinds[rows])
 
     def grouped(self, groups: Ragged) -> "Plan":
@@ -87,3 +87,20 @@ class Plan:
             own = part.trained_spans(spans)
             counts.append(sums(own.values[:, 1] - own.values[:, 0], own.offsets[part.offsets]))
         return np.concatenate(counts)
+
+
+def _zeros(count: int) -> np.ndarray:
+    """Most pieces start at 0. A column of nothing else takes no memory, and stays so through `_taken` and `_joined`."""
+    return np.broadcast_to(np.int32(0), count)
+
+
+def _taken(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    return _zeros(len(indices)) if _is_zeros(column) else column[indices]
+
+
+def _joined(columns: Sequence[np.ndarray]) -> np.ndarray:
+    return _zeros(sum(map(len, columns))) if all(map(_is_zeros, columns)) else np.concatenate(columns)
+
+
+def _is_zeros(column: np.ndarray) -> bool:
+    return column.strides == (0,) and not column[:1].any()

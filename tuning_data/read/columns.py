@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from tuning_data.errors import BadRow, show
@@ -11,7 +12,12 @@ _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0
 
 
 def plain_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+    return _plain_text(str(name))
+
+
+@lru_cache(maxsize=1024)
+def _plain_text(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def find_column(names: Iterable[str], wanted: str) -> str | None:

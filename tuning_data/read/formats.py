@@ -263,30 +263,17 @@ class RecordReader:
         """Add what a conversation takes from the columns beside it."""
         lead = "messages" if "messages" in record else "prompt"
         messages = record[lead]
-        if "instruction" not in found:
-            unread = (
-                ("history",)
-                if "prompt" in self._config.columns or "prompt" not in found
-                else ("history", "input", "query", "context")
-            )
-            if unused := [name for name in unread if found.get(name)]:
-                raise BadRow(
-                    f"`{unused[0]}` would be lost beside `{lead}`. "
-                    "Set `format: alpaca` to use it, or `columns: "
-                    f"{{{_ALPACA_ALIASES.get(unused[0], unused[0])}: null}}` to leave it unread."
-                )
+        if len(found) > 1:
+            self._refuse_unused(found, lead, takes_template=not isinstance(messages, str))
         if isinstance(messages, str):
-            if unused := [name for name in ("system", "tools") if found.get(name)]:
-                raise BadRow(
-                    f"text prompts take no chat template, so `{unused[0]}` would be lost. "
-                    "Set `format: alpaca` to make conversations, or leave it unread with `columns`."
-                )
             return record
         if not messages:
             raise BadRow("the conversation is empty, or its two sides share no prompt.")
         system = found.get("system") or self._config.default_system
         if system and messages[0]["role"] not in ("system", "developer"):
             record[lead] = [{"role": "system", "content": as_text(system, "`system`")}, *messages]
+        if len(found) == 1:
+            return record
         if "tools" in found and (tools := read_tools(found["tools"])):
             record["tools"] = tools
         if found.get("chat_template_kwargs"):
@@ -296,6 +283,17 @@ class RecordReader:
             documents = as_nested(found["documents"], list, "`documents`")
             record["chat_template_kwargs"] = record.get("chat_template_kwargs", {}) | {"documents": documents}
         return record
+
+    def _refuse_unused(self, found: Record, lead: str, *, takes_template: bool) -> None:
+        names = [] if takes_template else ["system", "tools"]
+        if "instruction" not in found:
+            is_guessed = "prompt" in found and "prompt" not in self._config.columns
+            names += ["history", "input", "query", "context"] if is_guessed else ["history"]
+        for name in filter(found.get, names):
+            raise BadRow(
+                f"`{name}` would be lost beside `{lead}`. Set `format: alpaca` to make a conversation that uses it, "
+                f"or `columns: {{{_ALPACA_ALIASES.get(name, name)}: null}}` to leave it unread."
+            )
 
 
 def _alpaca_prompt(found: Record) -> list[Message]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import IO, Any
 
@@ -50,10 +50,10 @@ def parse_json(text: bytes | str, what: str = "the row") -> Any:
 
 
 def check_depth(value: Any, levels: int = MAX_DEPTH) -> None:
-    if isinstance(value, dict | list):
-        if not levels:
-            raise BadRow(TOO_DEEP)
-        for item in value.values() if isinstance(value, dict) else value:
+    if not levels:
+        raise BadRow(TOO_DEEP)
+    for item in value.values() if isinstance(value, Mapping) else value:
+        if type(item) is dict or type(item) is list:
             check_depth(item, levels - 1)
 
 

@@ -144,7 +144,7 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
     if spelt and not set(spelt) & set(_ARGUMENT_KEYS):
         raise BadRow(f"a tool call of {what} has {show(spelt)} and no `arguments`. Rename the key.")
     arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
-    arguments = as_nested(arguments, dict, f"the arguments of {show(function['name'])} in {what}")
+    arguments = as_nested(arguments, dict, f"the arguments of a tool call of {what}")
     identity = {"id": call["id"]} if call.get("id") is not None else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

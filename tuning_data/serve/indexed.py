@@ -15,7 +15,7 @@ from datasets.table import InMemoryTable
 
 from tuning_data.serve.rows import Rows, as_dicts
 
-_BATCH_TOKENS = 1 << 19
+_BATCH_TOKENS = 1 << 18
 
 
 class LazyTable(InMemoryTable):

@@ -68,8 +68,9 @@ class ShardCache:
 
 
 def serialize(shard: EncodedShard) -> bytes:
+    ids = shard.tokens.ids.values
     arrays = {
-        "ids": shard.tokens.ids.values,
+        "ids": ids.astype(np.uint16) if ids.max(initial=0) < 2**16 else ids,
         "id_offsets": shard.tokens.ids.offsets,
         "spans": shard.tokens.spans.values.ravel(),
         "span_offsets": shard.tokens.spans.offsets,

@@ -2,10 +2,12 @@
 
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from tuning_data.errors import DataError
 from tuning_data.hashing import file_digest
@@ -14,6 +16,9 @@ from tuning_data.store.cache import scratch_beside, writing
 
 MANIFEST_NAME = "tuning_data.json"
 MANIFEST_VERSION = 1
+
+_FILE_BYTES = 128 << 20
+_WRITERS = 4
 
 
 class Origin(msgspec.Struct):
@@ -91,13 +96,14 @@ def split_folders(names: list[str]) -> dict[str, str]:
 
 def save(folder: Path, splits: dict[str, Any], manifest: Manifest) -> None:
     """The caller has made sure that what is there, if anything, is ours."""
-    from datasets import DatasetDict
-
     folder = folder.resolve()
     scratch, replaced = scratch_beside(folder), scratch_beside(folder)
     try:
         with writing(folder, "tokenized_path"):
-            DatasetDict(splits).save_to_disk(scratch)
+            scratch.mkdir(parents=True)
+            (scratch / "dataset_dict.json").write_bytes(msgspec.json.encode({"splits": list(splits)}))
+            for name, dataset in splits.items():
+                _save_split(dataset, scratch / name)
             files = sorted(file for file in scratch.rglob("*") if file.is_file())
             manifest.contents = {
                 file.relative_to(scratch).as_posix(): (file.stat().st_size, file_digest(file)) for file in files
@@ -112,6 +118,35 @@ def save(folder: Path, splits: dict[str, Any], manifest: Manifest) -> None:
     finally:
         for leftover in (scratch, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _save_split(dataset: Any, folder: Path) -> None:
+    """As `save_to_disk` lays it out. That writes one file at a time, and copies each batch twice on the way."""
+    folder.mkdir()
+    count = min(max(-(-dataset.data.nbytes // _FILE_BYTES), 1), len(dataset))
+    names = [f"data-{number:05}-of-{count:05}.arrow" for number in range(count)]
+
+    def write(number: int) -> None:
+        first, stop = (len(dataset) * at // count for at in (number, number + 1))
+        with pa.ipc.new_stream(str(folder / names[number]), dataset.data.schema) as writer:
+            for batch in dataset.data.slice(first, stop - first).to_reader():
+                writer.write_batch(batch)
+
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        list(pool.map(write, range(count)))
+    formats: dict[str, Any] = {
+        "_format_columns": None,
+        "_format_kwargs": {},
+        "_format_type": None,
+        "_output_all_columns": False,
+    }
+    state = {
+        "_data_files": [{"filename": name} for name in names],
+        "_fingerprint": dataset._fingerprint,
+        "_split": None,
+    }
+    (folder / "state.json").write_bytes(msgspec.json.encode(state | formats))
+    dataset.info.write_to_directory(str(folder))
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -1,0 +1,212 @@
+"""`python -m benchmarks [NAME...]` prints each figure beside its peer's from the same run, as a Markdown table."""
+
+import argparse
+import filecmp
+import shutil
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+from transformers import AutoTokenizer
+
+from benchmarks import corpus
+from benchmarks.measure import call, run
+
+SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
+
+Line = tuple[str, str, str, str]
+
+
+@dataclass
+class Bench:
+    """Each public method is a benchmark, and yields lines of: the work, ours, the peer's, and the ratio."""
+
+    files: Path
+    scratch: Path
+    runs: int
+    llama_factory: str | None
+    _numbers: Iterator[int] = field(default_factory=count)
+
+    def chat(self) -> Iterator[Line]:
+        keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
+        ours = self._median(call("ours", "prepare", **keys))
+        peers = {"TRL": call("peers", "prepare", **keys)}
+        peers |= (
+            {"LLaMA-Factory": call("llama_factory", "prepare", self.llama_factory, **keys)}
+            if self.llama_factory
+            else {}
+        )
+        for name, command in peers.items():
+            yield _prepared(
+                f"Chat to a packed `tokenized_path` ({ours['fill']:.2%} full)", ours, name, self._median(command)
+            )
+        for key, change in (
+            ("saved", "from `tokenized_path`"),
+            ("cached", "from the cache"),
+            ("replanned", "with another `max_length`"),
+        ):
+            yield (
+                f"Second start, {change}",
+                f"{ours[key]:.2f} s",
+                f"cold: {ours['seconds']:.1f} s",
+                f"{ours[key] / ours['seconds']:.2f} of it",
+            )
+        own, peer = (self._memory(command) for command in (call("ours", "prepare", **keys, check=False), peers["TRL"]))
+        yield "Peak memory of the cold run", f"{own:,.0f} MB", f"TRL: {peer:,.0f} MB", f"{own / peer:.2f} of it"
+
+    def templates(self) -> Iterator[Line]:
+        for work, file, tokenizer, template in (
+            ("With Qwen3's template", "chat.jsonl", SMOL, "qwen3"),
+            ("With Qwen3's template and tool calls", "tools.jsonl", SMOL, "qwen3"),
+            ("With a Llama 2 style tokenizer", "chat_30k.jsonl", self.files / "llama2", "mistral"),
+        ):
+            keys = {"file": self.files / file, "tokenizer": tokenizer, "template": template}
+            yield _prepared(
+                work,
+                self._median(call("ours", "prepare", **keys)),
+                "TRL",
+                self._median(call("peers", "prepare", **keys)),
+            )
+
+    def t5(self) -> Iterator[Line]:
+        keys = {"file": self.files / "pt.jsonl", "tokenizer": T5}
+        ours, peer = (
+            self._median(call("ours", "prepare", **keys, stage="pt")),
+            self._median(call("peers", "tokenize_text", **keys)),
+        )
+        yield _prepared("Text with T5's tokenizer", ours, "`datasets.map`", peer)
+
+    def megatron(self) -> Iterator[Line]:
+        file = self.files / "pt.jsonl"
+        flags = (
+            f"--output-prefix o --tokenizer-type HuggingFaceTokenizer --tokenizer-model {GPT2} --append-eod --workers 2"
+        )
+        command = [sys.executable, "-m", "tuning_data", "megatron", "--input", str(file), *flags.split()]
+        for name, timed, own_command in (
+            ("gigatoken", "whole process", command),
+            ("pool", "once the tokenizer is loaded", call("ours", "megatron", file=file, tokenizer=GPT2)),
+        ):
+            ours = self._median(own_command)
+            peer = self._median(call("megatron_peers", f"with_{name}", file=file, tokenizer=GPT2))
+            if not filecmp.cmp(*(each["folder"] / "o_text_document.bin" for each in (ours, peer)), shallow=False):
+                raise SystemExit(f"Our .bin differs from that of {name}.")
+            yield _faster(f"Text to `.bin`, {timed}", ours, name, peer)
+        small, large = (self._memory([*command, "--max-docs", str(limit)]) for limit in (3000, 0))
+        yield (
+            "Peak memory of that, all documents",
+            f"{large:,.0f} MB",
+            f"the first 3,000: {small:,.0f} MB",
+            f"{large / small:.2f} of it",
+        )
+
+    def loading(self) -> Iterator[Line]:
+        for work, streaming, peer_file in (
+            ("Packed batches", False, "chat_5k.jsonl"),
+            ("Streamed packed batches", True, "chat.jsonl"),
+        ):
+            ours = self._median(
+                call("ours", "load", file=self.files / "chat.jsonl", tokenizer=SMOL, streaming=streaming)
+            )
+            peer = self._median(call("peers", "load", file=self.files / peer_file, tokenizer=SMOL, streaming=streaming))
+            yield _rate(f"{work} from one worker", "tokens", ours, "TRL", peer)
+
+    def scale(self) -> Iterator[Line]:
+        commands = [
+            call("ours", "prepare", file=self.files / name, tokenizer=SMOL, check=False)
+            for name in ("chat.jsonl", "chat_x10.jsonl")
+        ]
+        once, tenfold = (self._median(command)["seconds"] for command in commands)
+        yield "Ten times the corpus", f"{tenfold:.1f} s", f"once: {once:.1f} s", f"{tenfold / once:.1f} times the time"
+        once, tenfold = map(self._memory, commands)
+        yield "Peak memory of that", f"{tenfold:,.0f} MB", f"once: {once:,.0f} MB", f"{tenfold / once:.2f} of it"
+
+    def planning(self) -> Iterator[Line]:
+        ours, peer = self._median(call("ours", "plan", rows=10**7)), self._median(call("peers", "plan", rows=200_000))
+        memory = self._memory(call("ours", "plan", rows=10**7)) - self._memory(call("ours", "plan", rows=300))
+        work = f"Mix and pack 10 million rows ({ours['seconds']:.1f} s, {memory:,.0f} MB)"
+        yield _rate(work, "rows", ours, "`pack_dataset` on 200,000", peer)
+
+    def ul2(self) -> Iterator[Line]:
+        ours, peer = self._median(call("ours", "denoise", tokenizer=T5)), self._median(call("peers", "denoise"))
+        if ours["shape"] != peer["shape"]:
+            raise SystemExit(f"The batches differ in shape: {ours['shape']} and {peer['shape']}.")
+        yield _rate("Span corruption at 512, one core", "tokens", ours, "NumPy by row", peer)
+
+    def training(self) -> Iterator[Line]:
+        keys = {"file": self.files / "chat_5k.jsonl", "tokenizer": self.files / "llama2"}
+        ours = self._median(call("ours", "train", **keys, packing=True))
+        for name, command in (
+            ("padded", call("ours", "train", **keys, packing=False)),
+            ("TRL's packing", call("peers", "train", **keys)),
+        ):
+            yield _rate("Training a tiny model, packed", "tokens", ours, name, self._median(command))
+
+    def _median(self, command: list[str]) -> dict[str, Any]:
+        results = [run(command, self.scratch / str(next(self._numbers))) for _ in range(self.runs)]
+        for result in results[:-1]:
+            shutil.rmtree(result["folder"])
+        numbers = [key for key, value in results[-1].items() if isinstance(value, float)]
+        return results[-1] | {key: statistics.median(result[key] for result in results) for key in numbers}
+
+    def _memory(self, command: list[str]) -> float:
+        return run(command, self.scratch / str(next(self._numbers)), memory=True)["memory"]
+
+
+def _faster(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
+    return (
+        work,
+        f"{ours['seconds']:.2f} s",
+        f"{name}: {peer['seconds']:.2f} s",
+        f"{peer['seconds'] / ours['seconds']:.2f}x",
+    )
+
+
+def _rate(work: str, unit: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
+    return work, f"{ours['rate']:,.0f} {unit}/s", f"{name}: {peer['rate']:,.0f}", f"{ours['rate'] / peer['rate']:.2f}x"
+
+
+def _prepared(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
+    """Each of our runs has checked its ids against the tokenizer. This says how many documents the peer shares."""
+    own, theirs = (_documents(each["folder"] / "saved") for each in (ours, peer))
+    *cells, ratio = _faster(work, ours, name, peer)
+    return (*cells, f"{ratio}; {len(own & theirs) / len(theirs):.1%} of its documents are identical")
+
+
+def _documents(folder: Path) -> set[int]:
+    found = set()
+    for batch in datasets.load_from_disk(folder)["train"].with_format("numpy").iter(500):
+        for at, ids in enumerate(batch["input_ids"]):
+            edges = np.cumsum(batch["seq_lengths"][at])[:-1] if "seq_lengths" in batch else []
+            edges = np.flatnonzero(batch["position_ids"][at] == 0)[1:] if "position_ids" in batch else edges
+            found.update(hash(part.tobytes()) for part in np.split(ids, edges) if len(part) > 1)
+    return found
+
+
+def main() -> None:
+    names = [name for name, member in vars(Bench).items() if callable(member) and not name.startswith("_")]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"some of: {', '.join(names)}")
+    parser.add_argument("--corpus", type=Path, default=Path("out/corpus"), help="where the files are, or will be made")
+    parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
+    parser.add_argument("--llama-factory", metavar="PYTHON", help="the Python of an environment that has LLaMA-Factory")
+    arguments = parser.parse_args()
+    corpus.build(arguments.corpus)
+    for name in (SMOL, GPT2, T5):  # the timed processes work offline
+        AutoTokenizer.from_pretrained(name)
+    print("| Work | tuning-data | Peer | Ratio |\n|---|---|---|---|")
+    for name in arguments.names or names:
+        with tempfile.TemporaryDirectory() as scratch:
+            bench = Bench(arguments.corpus.absolute(), Path(scratch), arguments.runs, arguments.llama_factory)
+            for line in getattr(bench, name)():
+                print(f"| {' | '.join(line)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

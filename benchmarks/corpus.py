@@ -1,0 +1,89 @@
+"""The benchmark's files, cut from Debian's kernel and Python manuals and a dictionary.
+
+No passage is reused within a file, because repeating a small file would flatter any tokenizer that caches.
+"""
+
+import gzip
+import json
+import random
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+PACKAGES = ["dict-gcide", "linux-doc-6.1", "python3.11-doc"]
+
+
+def documents() -> list[str]:
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        subprocess.run(["apt-get", "download", "-qq", *PACKAGES], cwd=root, check=True)
+        for package in root.glob("*.deb"):
+            subprocess.run(["dpkg", "-x", package, root], check=True)
+        manuals = sorted(path for path in root.glob("usr/share/doc/**/_sources/**/*.txt") if path.is_file())
+        dictionary = gzip.decompress((root / "usr/share/dictd/gcide.dict.dz").read_bytes()).decode(errors="replace")
+        pages = [dictionary[start : start + 4000] for start in range(0, len(dictionary), 4000)]
+        return [path.read_text("utf-8", errors="replace") for path in manuals] + pages
+
+
+def conversations(texts: list[str], rng: random.Random) -> Iterator[dict]:
+    paragraphs = [part.strip() for text in texts for part in text.split("\n\n") if len(part.strip()) > 20][::-1]
+    while len(paragraphs) >= 16:  # enough for the longest conversation
+        messages = []
+        for _ in range(rng.choice([1, 1, 1, 2, 2, 3, 4])):
+            messages.append({"role": "user", "content": paragraphs.pop()})
+            reply = "\n\n".join(paragraphs.pop() for _ in range(rng.randint(1, 3)))
+            messages.append({"role": "assistant", "content": reply})
+        yield {"messages": messages}
+
+
+def write_jsonl(path: Path, rows: Iterable[dict]) -> None:
+    with path.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def with_tool_call(row: dict, number: int) -> dict:
+    """The first reply is preceded by a call and its result."""
+    question, *rest = row["messages"]
+    name = f"look_up_{number % 50}"
+    schema = {"type": "object", "properties": {"query": {"type": "string"}, "limit": {"type": "integer"}}}
+    call = {"name": name, "arguments": {"query": question["content"][:40], "limit": number % 9}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+    tool = {"type": "function", "function": {"name": name, "description": "Search the manual.", "parameters": schema}}
+    messages = [question, calling, {"role": "tool", "content": f"Found {number} pages."}, *rest]
+    return {"messages": messages, "tools": json.dumps([tool])}
+
+
+def build(folder: Path) -> None:
+    """Write whatever is missing. The first time, it needs `apt-get update` to have been run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / "chat.jsonl").exists():
+        rng, texts = random.Random(0), documents()
+        rng.shuffle(texts)
+        write_jsonl(folder / "pt.jsonl", ({"text": text} for text in texts))
+        write_jsonl(folder / "chat.jsonl", conversations(texts, rng))
+    if (folder / "llama2").exists():
+        return
+    rows = list(map(json.loads, (folder / "chat.jsonl").read_text().splitlines()))
+    write_jsonl(folder / "chat_5k.jsonl", rows[:5000])
+    write_jsonl(folder / "chat_30k.jsonl", rows[:30_000])
+    write_jsonl(folder / "tools.jsonl", map(with_tool_call, rows[:40_000], range(40_000)))
+    # The copy's number makes each shard new to the cache.
+    write_jsonl(folder / "chat_x10.jsonl", (row | {"copy": copy} for copy in range(10) for row in rows))
+    train_sentencepiece((message["content"] for row in rows[::8] for message in row["messages"]), folder / "llama2")
+
+
+def train_sentencepiece(texts: Iterator[str], folder: Path) -> None:
+    """A tokenizer of Llama 2's kind: BPE with byte fallback, which adds BOS."""
+    import sentencepiece
+    from transformers import LlamaTokenizer
+
+    with tempfile.TemporaryDirectory() as scratch:
+        options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 16_000, "minloglevel": 2}
+        verbatim = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+        lines = islice((line for text in texts for line in text.splitlines()), 200_000)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_prefix=f"{scratch}/tokenizer", **options, **verbatim
+        )
+        LlamaTokenizer.from_pretrained(scratch, add_bos_token=True).save_pretrained(folder)
