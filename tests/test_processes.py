@@ -84,6 +84,16 @@ def test_waiters_stop_when_the_builder_does(tokenizer_folder, nodes, behaviour, 
     assert "DataError" in waiter and message in waiter, waiter
 
 
+def test_ranks_of_one_node_may_have_caches_of_their_own(tokenizer_folder):
+    write_jsonl("a.jsonl", numbered(20))
+    job = {"WORLD_SIZE": 2, "MASTER_PORT": free_port()}
+    processes = [
+        start(SCRIPTS / "prepare.py", tokenizer_folder, **job, RANK=n, LOCAL_RANK=n, CACHE=f"cache{n}") for n in (0, 1)
+    ]
+    assert all("rows 20 100" in process.communicate(timeout=100)[0] for process in processes)
+    assert [data for _, data in shards("cache0").values()] == [data for _, data in shards("cache1").values()]
+
+
 def test_unrelated_jobs_share_one_build(tokenizer_folder):
     write_jsonl("a.jsonl", numbered(20))
     processes = [start(SCRIPTS / "prepare.py", tokenizer_folder, BEHAVIOUR="pause", SAVED="saved") for _ in range(3)]

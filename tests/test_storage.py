@@ -166,6 +166,8 @@ def test_another_file_tokenizer_or_template_is_named(make, saved, smol, gpt2):
     ):
         with pytest.raises(DataError, match=named):
             make(tokenized_path="saved", **keys).prepare()
+    with pytest.raises(DataError, match="'a' has given way to 'typo'"):
+        make(**saved[0] | {"datasets": ["typo.jsonl"]}).prepare()
     write_jsonl("a.jsonl", chats(20, seed=1))
     with pytest.raises(DataError, match=r"a\.jsonl.*has changed"):
         make(**saved[0]).prepare()

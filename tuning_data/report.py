@@ -37,6 +37,7 @@ class DatasetReport:
         for counts, more in ((self.dropped, other.dropped), (self.notes, other.notes)):
             for reason, count in more.items():
                 counts[reason] = counts.get(reason, 0) + count
+        self.rejected_file = self.rejected_file or other.rejected_file
         self.bad_rows = (self.bad_rows + other.bad_rows)[:BAD_ROWS_SHOWN]
 
     def remarks(self) -> list[str]:

@@ -62,23 +62,20 @@ def differences(stored: Provenance, setup: Setup) -> Iterator[str]:
             yield f"`{key}` had {len(origins)} entries and now has {len(entries)}"
             continue
         for entry, origin in zip(entries, origins):
-            yield from _origin_differences(origin, _origin(setup, entry), stored.options)
+            yield from _origin_differences(origin, _origin(setup, entry))
 
 
-def _origin_differences(was: Origin, now: Origin, run_options: dict[str, Any]) -> Iterator[str]:
+def _origin_differences(was: Origin, now: Origin) -> Iterator[str]:
     label = f" of dataset {now.name!r}"
-    own = {
-        key: value
-        for key, value in now.options.items()
-        if key not in run_options or was.options.get(key) != run_options[key] or value != was.options.get(key)
-    }
-    yield from _changed(was.options, own, DatasetConfig, label)
+    yield from _changed(was.options, now.options, DatasetConfig, label)
     if was.template != now.template:
         yield f"the chat template{label} is another"
     if was.handlers != now.handlers:
         yield f"the handlers{label} have changed"
-    if was.remote != now.remote and now.remote:
+    if was.remote and now.remote and was.remote != now.remote:
         yield f"the source{label} is another"
+    if was.files and not now.files and was.name != now.name:
+        yield f"dataset {was.name!r} has given way to {now.name!r}"
     old, new = [content for _, content in was.files], [content for _, content in now.files]
     if changed := [name for name, content in now.files if content not in old]:
         yield f"the file {changed[0]}{label} is new or has changed"

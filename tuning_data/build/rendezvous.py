@@ -7,11 +7,12 @@ the builder died.
 import os
 import socket
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import psutil
 from filelock import FileLock
 
 from tuning_data import errors
+from tuning_data.hashing import digest
 from tuning_data.store.cache import write_whole, writing
 
 POLL_SECONDS = 0.1
@@ -56,62 +58,70 @@ def turn_to_build(folder: Path, resource: str, key: str) -> Iterator[None]:
 
     Jobs that build the same `resource` take turns. `key` is the same on all ranks that make this call together.
     """
-    with writing(folder, "cache_dir"):
-        folder.mkdir(parents=True, exist_ok=True)
-    lock, note_file = FileLock(folder / f"{resource}.lock"), folder / f"{key}.{_job_name()}.note"
-    nodes = _Nodes(key)
-    if is_first_on_node() or not _wait_for_builder(lock, note_file, nodes):
-        with nodes.announced():
-            while not _try(lock):
-                time.sleep(POLL_SECONDS)
-            try:
-                with _noted(note_file):
-                    yield
-            finally:
-                lock.release()
-    else:
+    nodes, post = _Nodes(key), _post(key)
+    if post and not is_first_on_node() and _wait_for_builder(post, nodes):
         yield
+    else:
+        with nodes.announced(), _noted(post) if post else nullcontext(), _locked(folder / f"{resource}.lock"):
+            yield
     nodes.wait_for_all()
+
+
+def _post(key: str) -> Path | None:
+    """Where the ranks of one node meet, whatever their `cache_dir`s. None in a job of one process."""
+    if int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_NTASKS", 1))) == 1:
+        return None
+    job = digest(key, socket.gethostname(), os.environ.get("MASTER_PORT"), os.environ.get("SLURM_JOB_ID"))
+    return Path(tempfile.gettempdir(), f"tuning-data-{psutil.Process().uids().real}-{job}.note")
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = FileLock(path)
+    while not _try(lock):
+        time.sleep(POLL_SECONDS)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _try(lock: FileLock) -> bool:
     with writing(Path(lock.lock_file).parent, "cache_dir"), suppress(TimeoutError):
+        Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     return lock.is_locked
 
 
 @contextmanager
-def _noted(note_file: Path) -> Iterator[None]:
+def _noted(post: Path) -> Iterator[None]:
     def note(content: _Note) -> None:
-        if int(os.environ.get("WORLD_SIZE", os.environ.get("SLURM_NTASKS", 1))) > 1:
-            with suppress(OSError):  # on a full disk, the others learn of a death instead
-                write_whole(note_file, msgspec.json.encode(content))
+        with suppress(OSError):  # on a full disk, the others learn of a death instead
+            write_whole(post, msgspec.json.encode(content))
 
-    note(_now("building"))
-    try:
-        yield
-    except BaseException as error:
-        note(_now(type(error).__name__, str(error)))
-        raise
-    note(_now("done"))
+    with _locked(post.with_suffix(".lock")):
+        note(_now("building"))
+        try:
+            yield
+        except BaseException as error:
+            note(_now(type(error).__name__, str(error)))
+            raise
+        note(_now("done"))
 
 
 def _now(state: str, message: str = "") -> _Note:
     return _Note(state, message, time.time())
 
 
-def _job_name() -> str:
-    return f"{socket.gethostname()}-{os.environ.get('MASTER_PORT', os.environ.get('SLURM_STEP_ID', ''))}"
-
-
-def _wait_for_builder(lock: FileLock, note_file: Path, nodes: "_Nodes") -> bool:
+def _wait_for_builder(post: Path, nodes: "_Nodes") -> bool:
     """Whether it finished. Notes from before this process was launched are of an earlier job."""
+    lock = FileLock(post.with_suffix(".lock"))
     launched, last_seen = psutil.Process().create_time() - 1, time.monotonic()
     while time.monotonic() - last_seen < ABSENT_BUILDER_SECONDS:
         nodes.raise_failures()
         if _try(lock):
             try:
-                note = msgspec.json.decode(note_file.read_bytes(), type=_Note)
+                note = msgspec.json.decode(post.read_bytes(), type=_Note)
             except (OSError, msgspec.DecodeError):
                 note = None
             finally:

@@ -63,7 +63,6 @@ def prune(
     ages = {
         "shards/*/*.shard": unused,
         "rejected/*.jsonl": unused,
-        "locks/*.note": max(unused, 86400),
         "shards/*/.*.partial": min(unused, _ABANDONED_SECONDS),
     }
     for pattern, age in ages.items():

@@ -29,7 +29,7 @@ def pair(prefix: str) -> tuple[Path, Path]:
 
 def prefix_at(path: str) -> str | None:
     """The prefix that a path names, with or without an ending."""
-    prefixes = (path, path[:-4]) if path.endswith((".bin", ".idx")) else (path,)
+    prefixes = (path, path[:-4]) if path.endswith((".bin", ".idx")) else () if Path(path).exists() else (path,)
     return next((prefix for prefix in prefixes if any(file.is_file() for file in pair(prefix))), None)
 
 
