@@ -1,0 +1,62 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+from accelerate.commands.config.config_args import load_config_from_file
+from ruamel.yaml import YAML
+
+from tests.samples import ROOT, SMOL
+from tuning_data import DataConfig, DatasetConfig
+from tuning_data.config import Denoiser, UL2Config
+from tuning_data.config.recipe import Recipe, read_keys
+
+SCHEMA = json.loads((ROOT / "tuning_data" / "recipe.schema.json").read_text())
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_readmes_python_trains(model_folder):
+    shutil.copytree(ROOT / "recipes", "recipes")
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    quick = code.replace(SMOL, model_folder).replace(
+        "SFTConfig(", "SFTConfig(max_steps=2, use_cpu=True, bf16=False, output_dir="
+    )
+    exec(quick.replace('"packing": True', '"packing": True, "cache_dir": "cache"'), {})
+    assert Path("out/checkpoint-2/model.safetensors").exists()
+
+
+def test_the_schema_is_current_and_takes_every_recipe():
+    assert Recipe.model_json_schema() == SCHEMA
+    for path in (ROOT / "recipes").glob("*.yaml"):
+        jsonschema.validate(read_keys(path), SCHEMA)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"data": {"datasets": [{"path": "a", "wieght": 1}]}}, SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("page", "sections"), [("recipe", (Recipe, DataConfig, DatasetConfig)), ("ul2", (UL2Config, Denoiser))]
+)
+def test_every_key_is_documented(page, sections):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [key for section in sections for key in section.model_fields if f"`{key}`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_examples_parse(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ]
+    for text in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        keys = YAML(typ="safe").load(text)
+        data = keys.get("data") or (keys if "datasets" in keys else {"datasets": [{"path": "a"} | keys]})
+        assert DataConfig(**{"datasets": ["a"]} | data).datasets
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "launch").glob("*.yaml")), ids=lambda path: path.name)
+def test_accelerate_reads_each_launch_config(path):
+    assert load_config_from_file(str(path)).num_processes >= 1
