@@ -26,8 +26,8 @@ class RayWorkers:
         home = None if ray.is_initialized() else self._connect()
         self.count = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         actor = ray.remote(num_cpus=1, max_restarts=3, max_task_retries=3)(_Actor)
-        stored_job = ray.put(job)
-        self._actors = deque(actor.remote(stored_job, home) for _ in range(self.count))
+        self._job = ray.put(job)  # held, since a restarted actor fetches it again
+        self._actors = deque(actor.remote(self._job, home) for _ in range(self.count))
 
     def submit(self, task: Any) -> Future[Any]:
         self._actors.rotate()
