@@ -35,6 +35,7 @@ training:
         ({"datasets": [{"path": "a", "columns": {"question": "prompt"}}]}, "ours: yours"),
         ({"stage": "dpo", "packing": True}, "cannot be packed"),
         ({"stage": "pt", "max_length": 8, "overlap": 8}, "no room"),
+        ({"stage": "pt", "response_template": "A:"}, "stage sft only"),
         ({"batch_tokens": 100}, "longest row"),
         ({"streaming": True, "deduplicate": True}, "stream"),
         ({"chat_template": "missing.jinja"}, "neither Jinja nor"),

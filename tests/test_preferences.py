@@ -162,3 +162,9 @@ def test_a_prompt_is_never_lost_in_silence(make):
 def test_copies_of_a_prompt_stay_on_one_side_whatever_their_other_columns(make):
     data = make([{"prompt": f"q{number % 20}", "id": number} for number in range(60)], stage="prompt", eval_size=0.3)
     assert len(data.eval_dataset) == 18 and not set(data.eval_dataset["prompt"]) & set(data.train_dataset["prompt"])
+
+
+def test_tools_that_the_trainer_would_not_show_are_refused(make):
+    rows = [{"prompt": [user("q")], "tools": TOOLS}]
+    with pytest.raises(DataError, match="do not show a row's `tools`"):
+        make(rows, stage="prompt", chat_template=template("qwen2_5")).prepare()

@@ -153,6 +153,10 @@ class DataConfig(SharedOptions):
                 not any(entry.num_samples and entry.repeats for entry in everything),
                 "`num_samples` and `repeats` both set a dataset's size. Remove one.",
             ),
+            (
+                self.stage == "sft" or not any(entry.response_template for entry in everything),
+                "`response_template` masks text in stage sft only. Change `stage`, or remove it.",
+            ),
             (self.ul2 == UL2Config() or self.stage == "ul2", "The `ul2` options serve stage ul2 only. Remove them."),
             (
                 not self.encoder_decoder or self.stage in ("sft", "ul2"),

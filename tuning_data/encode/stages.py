@@ -252,6 +252,11 @@ class StageEncoder:
     def _prompt(self, record: Record) -> Examples:
         if not record["prompt"]:
             raise Dropped("empty prompt")
+        for name in record.keys() & {"tools", "chat_template_kwargs"} if isinstance(record["prompt"], list) else ():
+            raise BadRow(
+                f"GRPO and RLOO do not show a row's `{name}` to the chat template. "
+                f"Give that to the trainer, and set `columns: {{{name}: null}}`."
+            )
         examples = Examples([], [record | self._for_trainer(record)])
         if isinstance(record["prompt"], str):
             examples.sequences.append(Text(record["prompt"], opened=True))
