@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForCondition
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+STOCK = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 WORDS = (  # noqa: SIM905
     "the a note river stone quietly opens under seven blue lamps while nobody reads tomorrow's long letter about "
     "unbelievable harbours and 42 small engines"

@@ -5,10 +5,13 @@ import pytest
 from tokenizers import normalizers
 
 from tests.samples import AWKWARD, WORDS, chats, sentences
-from tuning_data.encode.backends import CheckedEncoder
+from tuning_data.encode import words
+from tuning_data.encode.backends import CheckedEncoder, from_gigatoken
 from tuning_data.encode.reference import Reference
+from tuning_data.encode.spelling import Spelling
 from tuning_data.encode.template import Renderer
 from tuning_data.encode.texts import Text, TextEncoder
+from tuning_data.encode.watch import Watcher
 from tuning_data.store.block import spans_of
 from tuning_data.store.ragged import Ragged
 
@@ -26,18 +29,47 @@ def normalizing(gpt2):
     return tokenizer
 
 
-@pytest.mark.parametrize(
-    ("name", "is_fast"), [("smol", True), ("gpt2", True), ("llama2", True), ("normalizing", True), ("t5", False)]
-)
-def test_ids_and_spans_equal_the_reference(request, name, is_fast):
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama2", "normalizing", "t5"])
+def test_ids_and_spans_equal_the_reference(request, name):
     tokenizer, rng = request.getfixturevalue(name), np.random.default_rng(0)
     texts = sentences(300, words=[*WORDS, *AWKWARD, tokenizer.eos_token])
     spans = [sorted(rng.choice(len(text) + 1, 2, replace=False).tolist()) for text in texts]
     encoder = TextEncoder(tokenizer)
     block, expected = encoder.encode(list(map(Text, texts, spans))), Reference(tokenizer).block(texts, spans_of(spans))
-    assert encoder.ids.load() == is_fast
-    assert lists(block.ids) == tokenizer(texts, add_special_tokens=False)["input_ids"]
+    assert lists(block.ids) == lists(encoder.ids(texts)) == tokenizer(texts, add_special_tokens=False)["input_ids"]
     assert lists(block.spans) == lists(expected.spans)
+    assert encoder.ids.load()
+
+
+def test_words_are_encoded_as_they_are_in_their_text(t5, monkeypatch):
+    monkeypatch.setattr(words, "_MAX_KNOWN_CHARS", 500)
+    pieces = [*WORDS, *AWKWARD, " ", " ", "\n", "\r\n", "\x0b", "\x0c", "\u0301", "\u200d", "´", "</s>", "<extra_id_1>"]
+    rng, encode = np.random.default_rng(0), words.WordEncoder(t5.backend_tokenizer)
+    for _ in range(10):
+        texts = ["".join(rng.choice(pieces, rng.integers(12))) for _ in range(100)]
+        assert lists(encode(texts)) == t5(texts, add_special_tokens=False)["input_ids"]
+
+
+def test_an_added_token_with_a_space_is_not_taken_for_two_words(t5):
+    tokenizer, texts = copy.deepcopy(t5), [*sentences(20), "a blue moon"]
+    tokenizer.add_tokens(["blue moon", *(f"<{number}>" for number in range(9))])
+    assert lists(TextEncoder(tokenizer).ids(texts)) == tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
+def test_gigatoken_takes_a_vocabulary_that_lacks_bytes(smol):
+    encode = from_gigatoken(smol.backend_tokenizer.to_str())
+    assert lists(encode(["a b<|im_end|>"])) == [smol("a b<|im_end|>")["input_ids"]]
+    with pytest.raises(ValueError, match="lacks"):
+        encode(["a\x04"])
+
+
+def test_a_normalizer_that_moves_ascii_text_gives_no_positions(gpt2):
+    tokenizer, text = copy.deepcopy(gpt2), "a  b c d~"
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Replace("  ", " "), normalizers.Replace("~", "~~")]
+    )
+    ids = Reference(tokenizer).ids([text])
+    assert not Spelling(tokenizer.backend_tokenizer).token_spans([text], spans_of([(5, 6)]), ids)[1][0]
 
 
 def by_length(texts):
@@ -56,6 +88,7 @@ def test_an_encoder_that_errs_on_a_probe_or_a_sample_is_dropped(wrong_on):
 def test_a_fast_renderer_that_errs_is_dropped(make, smol, monkeypatch):
     render = Renderer._fast
     monkeypatch.setattr(Renderer, "_fast", lambda *arguments: render(*arguments).replace("river", "sea"))
+    monkeypatch.setattr(Watcher, "conditions", lambda *_: None)
     rows = [row for row in chats(40) if "river" in str(row)]
     expected = [smol.apply_chat_template(row["messages"])["input_ids"] for row in rows]
     assert make(rows).train_dataset["input_ids"] == expected

@@ -6,10 +6,9 @@ import re
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.samples import TEMPLATES, reply, template, trained, user
+from tests.samples import STOCK, TEMPLATES, reply, template, trained, user
 from tuning_data import DataError
 
-STOCK = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 PLAIN = [user("Ask1"), reply("Say1"), user("Ask2"), reply("Say2")]
 CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "Func", "arguments": {"key": "Value"}}}
 SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "k"}}}

@@ -1,8 +1,10 @@
 """Where shards are encoded: in this process, in a pool of forks, or on Ray. All run the same function."""
 
 import gc
+import mmap
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import time
@@ -13,6 +15,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import psutil
 
 from tuning_data.build.environment import variables
@@ -21,7 +24,12 @@ from tuning_data.errors import DataError
 
 Task = TypeVar("Task")
 
+_AHEAD = 2  # tasks for each worker
+_TRAY_BYTES = 4 << 20
+
+# Set in each fork.
 _job: Callable[[Any], Any]
+_trays: list[mmap.mmap]
 
 
 class Job(Protocol):
@@ -64,7 +72,7 @@ def run_in_order(
             pending.append(
                 (task, workers.submit(task) if workers and size(task) else _done(job(task) if size(task) else None))
             )
-            while pending and (pending[0][1].done() or len(pending) > 2 * (workers.count if workers else 0)):
+            while pending and (pending[0][1].done() or len(pending) > _AHEAD * (workers.count if workers else 0)):
                 yield pending[0][0], pending.popleft()[1].result()
         while pending:
             yield pending[0][0], pending.popleft()[1].result()
@@ -84,10 +92,16 @@ def _done(result: Any) -> Future[Any]:
 
 
 def _forks(job: Job, count: int | None) -> Workers:
+    _keep_freed_memory()
     job.warm_up()
     count = usable_cores() if count is None else count
     can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
     return _Forks(job, count) if count > 1 and can_fork else _InProcess(job)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands back each shard's arrays and faults them in again, until it has seen a larger block freed."""
+    np.empty(30 << 20, np.uint8)
 
 
 class _InProcess:
@@ -108,7 +122,11 @@ class _Forks:
 
     def __init__(self, job: Job, count: int) -> None:
         self.count = count
-        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork, (job, os.getpid()))
+        # Tasks reach the forks through shared memory, as a pipe would carry each in dozens of reads and writes.
+        self._trays = [mmap.mmap(-1, _TRAY_BYTES) for _ in range(_AHEAD * count + 1)]
+        self._free_trays = deque(range(len(self._trays)))
+        context = multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(count, context, _start_fork, (job, self._trays, os.getpid()))
         # Each fork is one thread by design, so there is nothing to warn of.
         with (
             variables(TOKENIZERS_PARALLELISM="false", FASTOKENS_BPE_THREADS="1"),
@@ -117,15 +135,22 @@ class _Forks:
             self._pool.submit(int)  # the first task forks them all
 
     def submit(self, task: Any) -> Future[Any]:
-        return self._pool.submit(_run, task)
+        content = pickle.dumps(task)
+        if len(content) > _TRAY_BYTES or not self._free_trays:
+            return self._pool.submit(_run, content)
+        tray = self._free_trays.pop()
+        self._trays[tray][: len(content)] = content
+        future = self._pool.submit(_run, tray)
+        future.add_done_callback(lambda _: self._free_trays.append(tray))
+        return future
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
-def _start_fork(job: Job, parent: int) -> None:
-    global _job
-    _job = job
+def _start_fork(job: Job, trays: list[mmap.mmap], parent: int) -> None:
+    global _job, _trays
+    _job, _trays = job, trays
     gc.freeze()  # or each collection walks, and so copies, all that the parent imported
     gc.set_threshold(50_000)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -139,5 +164,6 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _run(task: Any) -> Any:
-    return _job(task)
+def _run(task: bytes | int) -> Any:
+    """From its pickle, or the number of the tray that holds it."""
+    return _job(pickle.loads(_trays[task] if isinstance(task, int) else task))

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
+import msgspec
 import numpy as np
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tuning_data.store.ragged import Ragged, offsets_of
 
@@ -29,6 +32,7 @@ _PROBES = (
     "🙂👩\u200d👩\u200d👧 \u00a0\u2003\u3000\u2028\ufeff\u200b end",
     "a" * 300 + " " * 70 + "=" * 130,
 )
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def from_fastokens(tokenizer_json: str) -> Backend:
@@ -47,16 +51,37 @@ def from_gigatoken(source: str | Path) -> Backend:
     """From `tokenizer.json` as text, or the path of a SentencePiece model."""
     from gigatoken import Tokenizer
 
-    encode_one = (
-        Tokenizer.from_json(source) if isinstance(source, str) else Tokenizer.from_sentencepiece(source)
-    ).encode
+    if isinstance(source, str):
+        description, first_stand_in = _with_every_byte(source)
+        encode_one = Tokenizer.from_json(description).backend.encode
+    else:
+        encode_one, first_stand_in = Tokenizer.from_sentencepiece(source).backend.encode, None
 
     def encode(texts: list[str]) -> Ragged:
         # Its batch call returns an Awkward array, whose import takes longer than encoding 50 MB.
-        ids = list(map(encode_one, texts))
-        return Ragged(np.concatenate(ids).view(np.int32), offsets_of(list(map(len, ids))))
+        lists = list(map(encode_one, texts))
+        ids = np.concatenate(lists).view(np.int32)
+        if first_stand_in and ids.max(initial=0) >= first_stand_in:
+            raise ValueError("a text has a byte that the vocabulary lacks")
+        return Ragged(ids, offsets_of(list(map(len, lists))))
 
     return encode
+
+
+def _with_every_byte(tokenizer_json: str) -> tuple[str | bytes, int | None]:
+    """`gigatoken` wants a token for each byte. Those that are missing get ids past all others, from the one given."""
+    description = _fields(tokenizer_json)
+    if b'"ByteLevel"' not in bytes(description["pre_tokenizer"]):
+        return tokenizer_json, None
+    model = _fields(description["model"])
+    vocabulary = msgspec.json.decode(model["vocab"])
+    missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in vocabulary)
+    if not missing:
+        return tokenizer_json, None
+    added = [token["id"] for token in msgspec.json.decode(description["added_tokens"])]
+    first = max(*vocabulary.values(), *added) + 1
+    vocabulary.update(zip(missing, count(first)))
+    return msgspec.json.encode(description | {"model": model | {"vocab": vocabulary}}), first
 
 
 class CheckedEncoder:

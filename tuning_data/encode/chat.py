@@ -1,7 +1,8 @@
 """A conversation to its text and trained spans, by the model's own template. `docs/masking.md` has the method."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -28,7 +29,7 @@ class Rendered(msgspec.Struct, gc=False):
 
     text: str
     spans: list[int]
-    typed: list[int]
+    typed: Sequence[int]
     traits: int
     is_prefix: bool = False
 
@@ -93,6 +94,16 @@ class ChatEncoder:
         traits = Trait.REASONING_MOVED if is_restated else 0
         if layout.lost or layout.unclosed or layout.joined:
             traits |= self._vet(chat, layout, trained)
+        if layout.stencil and not self.renderer.has_disagreed:
+            contents = tuple(map(_content_of, chat.messages))
+            if text := layout.stencil.fill(contents):
+                if self.renderer.is_check_due():
+                    self.renderer.check(text, chat.with_messages(self.dialect.adapt(chat.messages)), prompt)
+                edges = list(accumulate(map(len, contents), initial=0))
+                return Rendered(text, _trained_spans(layout.stencil.spans, edges, trained), (), traits)
+        return self._rendered(chat, layout, trained, prompt, traits)
+
+    def _rendered(self, chat: Chat, layout: Layout, trained: list[int], prompt: bool, traits: int) -> Rendered:
         is_ready = layout.is_plain and self.dialect.takes_plain_text
         adapted = chat if is_ready else chat.with_messages(self.dialect.adapt(chat.messages))
         text = self.renderer.render(adapted, prompt, is_plain=layout.is_plain or _is_text_alone(chat))
@@ -102,17 +113,10 @@ class ChatEncoder:
             edges = layout.edges(text := self.renderer.reference(adapted, prompt))
             if edges is None:
                 raise cannot_locate("each message of this row lies")
-        spans: list[int] = []
-        for index in trained:
-            if index not in layout.spans:
-                raise cannot_locate(f"message {index + 1} lies")
-            for start_edge, start_distance, end_edge, end_distance in layout.spans[index]:
-                start = edges[start_edge] + start_distance
-                if not spans or start >= spans[-1]:
-                    spans += start, edges[end_edge] + end_distance
+        spans = _trained_spans(layout.spans, edges, trained)
         if not layout.is_plain or len(text) != layout.own_length + sum(map(len, map(_content_of, chat.messages))):
             self._check_contents(chat, text, trained, spans)
-        return Rendered(text, spans, [edges[edge] for edge in layout.typed] if layout.typed else [], traits)
+        return Rendered(text, spans, [edges[edge] for edge in layout.typed] if layout.typed else (), traits)
 
     def _vet(self, chat: Chat, layout: Layout, trained: list[int]) -> int:
         """Refuse what the template cannot show, and give the traits of what it only falls short on."""
@@ -165,6 +169,20 @@ class ChatEncoder:
     def sample(self) -> str:
         """A rendering that changes with anything beyond the template's text, such as today's date."""
         return self.renderer.attempt(self.dialect.chat(say("user", "Hello"), say("assistant", "Hello")))
+
+
+def _trained_spans(
+    by_message: dict[int, list[tuple[int, int, int, int]]], edges: list[int], trained: list[int]
+) -> list[int]:
+    spans: list[int] = []
+    for index in trained:
+        if index not in by_message:
+            raise cannot_locate(f"message {index + 1} lies")
+        for start_edge, start_distance, end_edge, end_distance in by_message[index]:
+            start = edges[start_edge] + start_distance
+            if not spans or start >= spans[-1]:
+                spans += start, edges[end_edge] + end_distance
+    return spans
 
 
 def _is_text_alone(chat: Chat) -> bool:

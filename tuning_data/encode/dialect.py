@@ -11,7 +11,7 @@ from tuning_data.read.messages import Message, to_json
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 _INLINE_REASONING = re.compile(rf"(\s*{THINK_OPEN})?((?:(?!{THINK_OPEN}).)*?){THINK_CLOSE}(.*)", re.DOTALL)
-_AWKWARD_TEXT = "\x85 \n\u3000é 日本 🙂 <b>&amp;\"q\" 'x' \\n {{ y }} %s\r\n\tend \ufeff\u00a0\n"
+AWKWARD_TEXT = "\x85 \n\u3000é 日本 🙂 <b>&amp;\"q\" 'x' \\n {{ y }} %s\r\n\tend \ufeff\u00a0\n"
 _AWKWARD_VALUES = {
     "z": 1e-12,
     "w": 20.0,
@@ -156,15 +156,15 @@ class Dialect:
             self._reasoning_inline = THINK_OPEN in self._renderer.source and "Zr1" in inline[True]
 
     def _try_fast_renderer(self) -> None:
-        user, reply = say("user", _AWKWARD_TEXT), say("assistant", _AWKWARD_TEXT)
-        inline = say("assistant", f"{THINK_OPEN}{_AWKWARD_TEXT}{THINK_CLOSE}{_AWKWARD_TEXT}")
+        user, reply = say("user", AWKWARD_TEXT), say("assistant", AWKWARD_TEXT)
+        inline = say("assistant", f"{THINK_OPEN}{AWKWARD_TEXT}{THINK_CLOSE}{AWKWARD_TEXT}")
         call = say("assistant", "", tool_calls=[tool_call("f", _AWKWARD_VALUES)])
-        tools = [tool_definition("f", _AWKWARD_TEXT, default=1e-12, enum=["it's", None]), tool_definition("g", "")]
+        tools = [tool_definition("f", AWKWARD_TEXT, default=1e-12, enum=["it's", None]), tool_definition("g", "")]
         self._renderer.allow_fast(
-            [self.chat(user, reply), self.chat(say("system", _AWKWARD_TEXT), user, inline, user, inline)],
+            [self.chat(user, reply), self.chat(say("system", AWKWARD_TEXT), user, inline, user, inline)],
             [
-                self.chat(user, reply | {"reasoning_content": _AWKWARD_TEXT}),
-                self.chat(user, call, say("tool", _AWKWARD_TEXT), reply, tools=tools),
+                self.chat(user, reply | {"reasoning_content": AWKWARD_TEXT}),
+                self.chat(user, call, say("tool", AWKWARD_TEXT), reply, tools=tools),
             ],
         )
 

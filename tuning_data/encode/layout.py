@@ -6,19 +6,22 @@ same markers in the same order, its replies lie at the same distances from them.
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
+from typing import TypeVar
 
-from tuning_data.encode.dialect import Dialect, say
+from tuning_data.encode.dialect import AWKWARD_TEXT, Dialect, say
 from tuning_data.encode.skeleton import PLACEHOLDER, Skeleton, Slot
+from tuning_data.encode.stencil import Stencil
 from tuning_data.encode.template import Chat, Renderer
 from tuning_data.encode.turns import Turns, any_of
+from tuning_data.encode.watch import Watcher
 from tuning_data.errors import BadRow
 
 _PROBE = "Zq0000qZ"
 
-
+_Span = TypeVar("_Span")
 _Position = tuple[int, tuple[int, int]]  # in the text, with the stretch of the template's own text that it lies in
 
 
@@ -42,6 +45,7 @@ class Layout:
     own_length: int  # of the text, less its placeholders
     unclosed: set[int]
     joined: list[set[int]]  # replies that the template runs together, and that share a span
+    stencil: Stencil | None
 
     def edges(self, text: str) -> list[int] | None:
         """0, the start and end of each marker, and the text's length; or None if the markers are not these."""
@@ -60,6 +64,7 @@ class LayoutFinder:
         self._renderer = renderer
         self._dialect = dialect
         self._turns = turns
+        self._watcher = Watcher(renderer)
         # Long conversations rarely share a shape, but their turns do.
         self._header_lengths: dict[tuple[object, ...], int] = {}
         self._closer_lengths: dict[tuple[object, ...], tuple[int, bool]] = {}
@@ -82,10 +87,7 @@ class LayoutFinder:
                 raise cannot_locate("a reply starts or ends")
             return edge, position[0] - anchor
 
-        spans: dict[int, list[tuple[int, int, int, int]]] = {}
-        for each in stretches:
-            for index in each.messages:
-                spans.setdefault(index, []).append((*relative(each.start), *relative(each.end)))
+        spans = _by_message((each, (*relative(each.start), *relative(each.end))) for each in stretches)
         unclosed = {each.messages[-1] for each in stretches if not each.is_closed}
         joined = [set(each.messages) for each in stretches if len(each.messages) > 1]
         shown = {match[0] for match in found}
@@ -93,8 +95,43 @@ class LayoutFinder:
         lost = [slot for name, slot in skeleton.slots.items() if name not in shown and slot.kind != "description"]
         own_length = len(text) - sum(len(match[0]) for match in found)
         return Layout(
-            markers, pattern, pieces[1::2], spans, typed, lost, skeleton.is_plain, own_length, unclosed, joined
+            markers=markers,
+            pattern=pattern,
+            sequence=pieces[1::2],
+            spans=spans,
+            typed=typed,
+            lost=lost,
+            is_plain=skeleton.is_plain,
+            own_length=own_length,
+            unclosed=unclosed,
+            joined=joined,
+            stencil=self._stencil(skeleton, chat, prompt, text, found, stretches) if skeleton.is_plain else None,
         )
+
+    def _stencil(
+        self,
+        skeleton: Skeleton,
+        chat: Chat,
+        prompt: bool,
+        text: str,
+        found: list[re.Match[str]],
+        stretches: list[_Stretch],
+    ) -> Stencil | None:
+        """If the template copies each message once, in order, apart from the next and whatever it holds."""
+        placeholders, holes = tuple(skeleton.slots), [match.span() for match in found]
+        # Messages that touch could spell a control token between them.
+        if tuple(match[0] for match in found) != placeholders or any(a[1] == b[0] for a, b in pairwise(holes)):
+            return None
+        conditions = self._watcher.conditions(chat, prompt, text)
+        if conditions is None:
+            return None
+        spans = _by_message((each, (each.start[0], each.end[0])) for each in stretches)
+        stencil = Stencil(text, holes, spans, conditions)
+        # Watching shows where a template branches, and this whether it changes all text alike, as by escaping.
+        awkward = tuple(f"{name}{AWKWARD_TEXT}{name}" for name in placeholders)
+        messages = [say(message["role"], content) for message, content in zip(skeleton.chat.messages, awkward)]
+        expected = self._renderer.attempt(chat.with_messages(self._dialect.adapt(messages)), prompt)
+        return stencil if stencil.fill(placeholders) == text and stencil.fill(awkward) == expected else None
 
     def _stretches(self, skeleton: Skeleton, chat: Chat, text: str, found: list[re.Match[str]]) -> Iterator[_Stretch]:
         """In the order of the text. A template may put a call's result within a reply, which then has two."""
@@ -203,6 +240,14 @@ class LayoutFinder:
         if next_role == "assistant" or not (earlier_closer and at_end):  # the turn goes on, or nothing ends it
             return len(gap[: self._turns.shared_length(gap, at_end)].rstrip()), next_role == "assistant"
         raise cannot_locate("a reply ends")
+
+
+def _by_message(spans: Iterable[tuple[_Stretch, _Span]]) -> dict[int, list[_Span]]:
+    gathered: dict[int, list[_Span]] = {}
+    for stretch, span in spans:
+        for index in stretch.messages:
+            gathered.setdefault(index, []).append(span)
+    return gathered
 
 
 def _with_calls_alone(chat: Chat, index: int) -> Chat:

@@ -11,6 +11,7 @@ from tuning_data.store.ragged import Ragged, offsets_of
 
 _SPACE_MARK = "▁"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_ASCII_PROBE = "".join(map(chr, range(128))) + "  two  spaces\r\n\n ``quotes'' "
 
 
 class Spelling:
@@ -26,13 +27,14 @@ class Spelling:
         for index, token in backend.get_added_tokens_decoder().items():
             self._sizes[index] = len(token.content.encode())
         self._is_normalized = _normalization_test(backend.normalizer)
+        self._keeps_ascii = self._is_normalized(_ASCII_PROBE)
 
     def token_spans(self, texts: list[str], char_spans: Ragged, ids: Ragged) -> tuple[Ragged, np.ndarray]:
         """The tokens that overlap each span, and the texts for which that is certain."""
         byte_spans = char_spans.values.astype(np.int64)
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
         is_spelt = np.ones(len(texts), bool)
-        for row in [row for row, text in enumerate(texts) if not text.isascii()]:
+        for row in [row for row, text in enumerate(texts) if not (text.isascii() and self._keeps_ascii)]:
             text = texts[row]
             pairs = byte_spans[char_spans.offsets[row] : char_spans.offsets[row + 1]]
             pairs.flat[:] = [len(text[:position].encode()) for position in pairs.ravel().tolist()]

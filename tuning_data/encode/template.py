@@ -63,11 +63,13 @@ class Renderer:
             raise ConfigError(
                 f"The tokenizer has the templates {show(list(named))} and no default. Set `chat_template`."
             )
-        self._sources = {"plain": named["default"], "tools": named.get("tool_use", named["default"])}
-        self.source = "".join(dict.fromkeys(self._sources.values()))
+        self.sources = {"plain": named["default"], "tools": named.get("tool_use", named["default"])}
+        self.source = "".join(dict.fromkeys(self.sources.values()))
         self.kwargs = kwargs
+        self.constants = {"documents": None, **tokenizer.special_tokens_map}
         self._fast_for = {"plain": False, "tools": False}
         self._until_check = 0
+        self.has_disagreed = False
 
     def reference(self, chat: Chat, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
@@ -77,7 +79,7 @@ class Renderer:
             return self._tokenizer.apply_chat_template(
                 chat.messages,
                 tools=chat.tools,
-                chat_template=self._sources["tools" if chat.tools else "plain"],
+                chat_template=self.sources["tools" if chat.tools else "plain"],
                 add_generation_prompt=prompt,
                 tokenize=False,
                 **chat.kwargs,
@@ -111,13 +113,21 @@ class Renderer:
         # Python strips these four separators as white space, and Rust does not.
         if not text or "\x1c" in text or "\x1d" in text or "\x1e" in text or "\x1f" in text:
             return self.reference(chat, prompt)
-        self._until_check -= 1
-        if self._until_check < 0:
-            self._until_check = _CHECK_EVERY
-            if text != self.reference(chat, prompt):
-                self._fast_for = dict.fromkeys(self._fast_for, False)
-                raise RendererDisagrees
+        if self.is_check_due():
+            self.check(text, chat, prompt)
         return text
+
+    def is_check_due(self) -> bool:
+        """To be asked for each text that the reference did not render."""
+        self._until_check -= 1
+        return self._until_check < 0
+
+    def check(self, text: str, chat: Chat, prompt: bool) -> None:
+        self._until_check = _CHECK_EVERY
+        if text != self.reference(chat, prompt):
+            self._fast_for = dict.fromkeys(self._fast_for, False)
+            self.has_disagreed = True
+            raise RendererDisagrees
 
     def _fast(self, chat: Chat, prompt: bool) -> str:
         try:
@@ -135,10 +145,10 @@ class Renderer:
     def _environment(self) -> minijinja.Environment:
         names = {"raise_exception": _raise, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         return minijinja.Environment(
-            templates={name: _without_generation_tags(source) for name, source in self._sources.items()},
+            templates={name: _without_generation_tags(source) for name, source in self.sources.items()},
             filters={"tojson": _tojson},
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # its own says so of None
-            globals={**names, "documents": None, **self._tokenizer.special_tokens_map},
+            globals=names | self.constants,
             trim_blocks=True,
             lstrip_blocks=True,
             debug=False,
@@ -146,7 +156,7 @@ class Renderer:
 
 
 class RendererDisagrees(Exception):
-    """MiniJinja is now off, and whatever it rendered for this shard is to be done again."""
+    """The fast paths are now off, and whatever they rendered for this shard is to be done again."""
 
 
 def _raise(message: str) -> NoReturn:

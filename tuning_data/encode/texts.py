@@ -1,17 +1,18 @@
 """Texts with trained spans of characters, to a token block: by a fast encoder wherever that is exact."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from tuning_data.encode.backends import CheckedEncoder, from_fastokens, from_gigatoken
+from tuning_data.encode.backends import Backend, CheckedEncoder, from_fastokens, from_gigatoken
 from tuning_data.encode.reference import Reference
 from tuning_data.encode.spelling import Spelling
+from tuning_data.encode.words import WordEncoder, encodes_by_word
 from tuning_data.store.block import TokenBlock, spans_of, whole_spans
-from tuning_data.store.ragged import Ragged
+from tuning_data.store.ragged import Ragged, offsets_of
 
 
 class Text(msgspec.Struct, gc=False):
@@ -35,17 +36,21 @@ class Tokens(msgspec.Struct, gc=False):
 
 class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
-        self.reference = Reference(tokenizer)
-        reference = self.reference
-        loaders = (lambda: from_gigatoken(reference.json), lambda: from_fastokens(reference.json))
-        self.ids = CheckedEncoder(loaders if reference.backend else (), reference.ids, list(reference.added_tokens))
+        self.reference = reference = Reference(tokenizer)
+        self._by_word = bool(reference.backend) and encodes_by_word(reference.backend)
+        loaders: list[Callable[[], Backend]] = []
+        if self._by_word:
+            loaders = [lambda: WordEncoder(reference.backend)]
+        elif reference.backend:
+            loaders = [lambda: from_gigatoken(reference.json), lambda: from_fastokens(reference.json)]
+        self.ids = CheckedEncoder(loaders, reference.ids, list(reference.added_tokens))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TextEncoder, (self.reference.tokenizer,)
 
     def warm_up(self) -> None:
         """Load the fast encoder now, so that forked workers share it."""
-        if self.ids.load():
+        if self.ids.load() and not self._by_word:
             self._spelling  # noqa: B018
 
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
@@ -64,10 +69,13 @@ class TextEncoder:
 
     def _block(self, items: list[Text]) -> TokenBlock:
         texts = [item.text for item in items]
-        if all(item.spans is None for item in items):
+        if not any(item.spans for item in items):
             ids = self.ids(texts)
-            return TokenBlock(ids, whole_spans(ids.lengths))
+            is_trained = np.array([item.spans is None for item in items])
+            return TokenBlock(ids, Ragged(whole_spans(ids.lengths).values[is_trained], offsets_of(is_trained)))
         char_spans = spans_of([(0, len(item.text)) if item.spans is None else item.spans for item in items])
+        if self._by_word:  # its tokens leave out white space, so their lengths give no positions
+            return self.reference.block(texts, char_spans)
         ids, for_reference = self.ids.fast(texts)
         if for_reference.all():
             return self.reference.block(texts, char_spans)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 
@@ -52,7 +52,7 @@ def parse_json(text: bytes | str, what: str = "the row") -> Any:
 def check_depth(value: Any, levels: int = MAX_DEPTH) -> None:
     if not levels:
         raise BadRow(TOO_DEEP)
-    for item in value.values() if isinstance(value, Mapping) else value:
+    for item in value if isinstance(value, list) else value.values():
         if type(item) is dict or type(item) is list:
             check_depth(item, levels - 1)
 

@@ -105,9 +105,11 @@ def save(folder: Path, splits: dict[str, Any], manifest: Manifest) -> None:
             for name, dataset in splits.items():
                 _save_split(dataset, scratch / name)
             files = sorted(file for file in scratch.rglob("*") if file.is_file())
-            manifest.contents = {
-                file.relative_to(scratch).as_posix(): (file.stat().st_size, file_digest(file)) for file in files
-            }
+            with ThreadPoolExecutor(_WRITERS) as pool:
+                manifest.contents = {
+                    file.relative_to(scratch).as_posix(): (file.stat().st_size, content)
+                    for file, content in zip(files, pool.map(file_digest, files))
+                }
             (scratch / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
             for other in folder.iterdir() if folder.exists() else ():  # what a user put beside our files stays
                 if not re.fullmatch(rf"train|validation(_.*)?|dataset_dict\.json|{MANIFEST_NAME}", other.name):
