@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.processes import command, launch_two, python
-from tests.samples import ROOT, SMOL, chat, chats, tiny_llama, write_jsonl
+from tests.samples import ROOT, SMOL, chat, chats, tiny_llama, tiny_t5, write_jsonl
 
 CACHE = "data.cache_dir=cache"
 QUICK = CACHE, "training.max_steps=2", "training.report_to=none"
@@ -192,3 +192,11 @@ def test_cache_lists_and_prunes(make, capsys):
     listing = capsys.readouterr().out
     assert "Removed 1 files" in listing and " new\n" in listing and " old\n" not in listing
     assert command("cache", "prune", "--all", "--cache-dir", "cache") == 0 and not list(Path("cache/shards").iterdir())
+
+
+def test_the_model_decides_the_layout_before_a_folder_is_saved(t5):
+    tiny_t5(t5).save_pretrained("t5")
+    t5.save_pretrained("t5")
+    keys = *QUICK, "data.chat_template=recipes/plain.jinja", "data.tokenized_path=saved"
+    assert command("train", write_jsonl("a.jsonl", chats(4)), *keys, "--model", "t5") == 0
+    assert json.loads(Path("saved/tuning_data.json").read_text())["provenance"]["options"]["encoder_decoder"]

@@ -116,3 +116,9 @@ def test_broken_recipes(text, message):
     Path("r.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         load_recipe("r.yaml")
+
+
+def test_names_that_look_like_numbers_stay_as_typed():
+    Path("r.yaml").write_text("datasets:\n- {path: a, subset: 2023.10, handlers: [{name: h, split: 0.10}]}\n")
+    (entry,) = load_recipe("r.yaml", ["data.datasets.0.revision=012e3"]).data.datasets
+    assert (entry.subset, entry.revision, entry.handlers[0]["split"]) == ("2023.10", "012e3", 0.1)

@@ -20,9 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_readmes_python_trains(model_folder):
     shutil.copytree(ROOT / "recipes", "recipes")
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    quick = code.replace(SMOL, model_folder).replace(
-        "SFTConfig(", "SFTConfig(max_steps=2, use_cpu=True, bf16=False, output_dir="
-    )
+    quick = code.replace(SMOL, model_folder).replace("SFTConfig(", "SFTConfig(max_steps=2, output_dir=")
     exec(quick.replace('"packing": True', '"packing": True, "cache_dir": "cache"'), {})
     assert Path("out/checkpoint-2/model.safetensors").exists()
 

@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from tests.samples import chat, chats, template, trained, write_jsonl
+from tests.samples import chat, chats, first_ids, numbered, reply, template, trained, user, write_jsonl
 from tuning_data import DataError, DatasetConfig
 from tuning_data.read.sources import Source
 
@@ -64,6 +64,8 @@ FILES = {
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.json.zst": zstandard.compress(json.dumps(ROWS).encode()),
     "a.jsonl.zst": zstandard.compress(LINES[:100].encode()) + zstandard.compress(LINES[100:].encode()),
+    "a.jsonl.lz4": pa.compress(LINES.encode(), "lz4", asbytes=True),
+    "cr.jsonl": LINES.replace("\n", "\r"),
     "a.jsonl.bz2": bz2.compress(LINES.encode()),
     "a.csv.xz": lzma.compress(table_text().encode()),
     "a.jsonl.zip": zipped("a.jsonl"),
@@ -221,3 +223,43 @@ def test_a_large_array_is_read_in_bounded_memory():
     tracemalloc.stop()
     assert rows == 30_000
     assert peak < Path(path).stat().st_size / 2
+
+
+def numbers_in(make, entry):
+    return first_ids(make(entry).train_dataset)
+
+
+def write_numbered(*names):
+    for number, name in enumerate(names):
+        write_jsonl(name, numbered(1, first=number))
+
+
+def test_split_and_subset_choose_among_local_files(make, caplog):
+    write_numbered("d/train.jsonl", "d/eval.jsonl", "e/en/a.jsonl", "e/fr/a.jsonl", "f/all.jsonl", "f/test.jsonl")
+    with pytest.raises(DataError, match="several splits"):
+        make("d").prepare()
+    assert numbers_in(make, {"path": "d/*.jsonl", "split": "train"}) == [0]
+    assert numbers_in(make, {"path": "e", "subset": "fr"}) == [3]
+    assert not caplog.text
+    assert numbers_in(make, {"path": "e", "subset": "de"}) == [2, 3] and "no folder 'de'" in caplog.text
+    assert numbers_in(make, "f") == [4, 5] and "f/test.jsonl with the rest" in caplog.text
+
+
+def test_no_data_file_is_hidden_by_its_name(make):
+    write_numbered("g/chat2.jsonl", "g/license.2024.jsonl", "g/notice.jsonl")
+    written("g/LICENSE.txt", "not data")
+    datasets.Dataset.from_list(numbered(1, first=9)).save_to_disk("g/chat")
+    assert numbers_in(make, "g/*") == [9, 0, 1, 2]
+
+
+def test_parquet_gives_no_call_the_arguments_of_another(make):
+    def row(name, value):
+        call = {"type": "function", "function": {"name": "f", "arguments": {name: value}}}
+        schema = {"type": "object", "properties": {name: {"type": "string"}}}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        return {"messages": [user("q"), reply("", tool_calls=[call])], "tools": tools}
+
+    rows = [row("city", "Rome"), row("n", 1)]
+    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
+    typed, written_out = (make(source, chat_template=template("qwen3")) for source in ("a.parquet", rows))
+    assert typed.train_dataset.to_list() == written_out.train_dataset.to_list()

@@ -100,3 +100,60 @@ def test_skipped_rows_are_counted_shown_and_written(make):
 def test_a_dataset_of_bad_rows_is_an_error_that_names_it(make):
     with pytest.raises(DataError, match=r"'broken' is left empty.*first bad row"):
         make(datasets=[[chat("a", "b")], {"path": [{"x": 1}], "name": "broken"}], on_bad_row="skip").prepare()
+
+
+def test_a_last_reply_may_have_a_column_of_its_own(make, smol):
+    row = make([chat("a", "b", "c") | {"response": "d"}]).train_dataset[0]
+    assert trained(smol, row) == ["b<|im_end|>", "d<|im_end|>"]
+
+
+def test_a_reply_beside_text_is_never_lost(make, smol):
+    rows = [{"text": "Why? ", "response": "So."}]
+    with pytest.raises(DataError, match="reply that is not in its `text`"):
+        make(rows).prepare()
+    assert trained(smol, make({"path": rows, "columns": {"prompt": "text"}}).train_dataset[0]) == [" So.<|im_end|>"]
+    assert len(make({"path": rows, "format": "text"}).train_dataset) == 1
+    assert len(make([{"text": "Why? So.", "response": "So."}]).train_dataset) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"instruction": "a", "input": "b", "context": "lost", "output": "c"}, "context"),
+        ({"messages": WHOLE, "system": "lost"}, "system"),
+        (chat("a", "b") | {"documents": ["lost"]}, "documents"),
+        (chat("a", "b") | {"prompt": "lost"}, "prompt"),
+    ],
+)
+def test_a_column_that_goes_unread_is_counted(make, row, column):
+    def notes(row, **keys):
+        return make({"path": [row], **keys}).report.datasets["rows"].notes
+
+    ((note, count),) = notes(row).items()
+    assert f"`{column}`" in note and count == 1
+    assert not notes(row | {column: "a"})
+    assert not notes(row, columns={"input" if column == "context" else column: None})
+
+
+def test_replies_judged_bad_are_not_trained_in_silence(make):
+    with pytest.raises(DataError, match="it fits .*kto"):
+        make([chat("a", "b") | {"kto_tag": 0}]).prepare()
+    rows = [chat("a", "b") | {"label": label} for label in (0, 1, 0)]
+    assert list(make(rows).report.datasets["rows"].notes.values()) == [2]
+    assert not make({"path": rows, "format": "messages"}).report.datasets["rows"].notes
+
+
+def test_keys_within_messages_can_be_left_unread(make, smol):
+    rows = [{"messages": [user("a"), reply("b", thinking="why", weight=0.5)]}]
+    data = make({"path": rows, "columns": {"reasoning_content": None, "train": None}})
+    assert trained(smol, data.train_dataset[0]) == ["b<|im_end|>"]
+
+
+def test_a_bad_row_with_an_image_does_not_spoil_the_next(make):
+    rows = [{"messages": [user([{"type": "image"}]), {"role": "nobody", "content": "b"}]}, chat("a", "b")]
+    assert len(make(rows, on_bad_row="skip").train_dataset) == 1
+
+
+def test_a_mask_of_another_length_is_refused_for_an_encoder(make, t5):
+    with pytest.raises(DataError, match="`attention_mask` has 1 values"):
+        make([{"input_ids": [5, 6], "attention_mask": [1], "labels": [7]}], t5).prepare()

@@ -12,38 +12,34 @@ from pathlib import Path
 import pytest
 
 from tests.samples import ROOT, chat, numbered, reply, template, user, write_jsonl
-from tuning_data import ConfigError, DataError, DataModule
+from tuning_data import ConfigError, DataError, DataModule, DatasetConfig
 from tuning_data.compat import recipe_text
+from tuning_data.errors import BadRow
+from tuning_data.read.sources import Source
 from tuning_data.store.megatron import Stretch, dtype_for, writer
 from tuning_data.store.ragged import Ragged
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
 ODD = [
-    None,
-    True,
-    0,
-    -1,
-    3,
-    2**70,
-    0.5,
-    float("nan"),
-    "",
-    "x",
-    "{{",
-    "a\0b",
-    "1 2",
-    "\ud83d",
-    [],
-    [[]],
-    [1],
-    ["x"],
-    {},
-    {"a": {}},
+    *(None, True, 0, -1, 3, 2**70, 0.5, float("nan")),
+    *("", "x", "{{", "a\0b", "1 2", "\ud83d"),
+    *([], [[]], [1], ["x"], {}, {"a": {}}),
 ]
+SYNTAX = [*"\"'[]{},:;&*!|>#%-?=\t\r\n\\\0 ", "\ufeff", "<<: ", "!!int ", "1e999", "null"]
+
+
+def garbled(text, rng):
+    """As bytes, with a few stretches replaced by syntax, or by other stretches."""
+    content = text.encode()
+    for _ in range(rng.randint(1, 3)):
+        at, other = (rng.randrange(len(content) + 1) for _ in range(2))
+        new = rng.choice([rng.choice(SYNTAX).encode(), content[other : other + 9], b"", b"\xff"])
+        content = content[:at] + new + content[at + rng.choice([0, 0, 1, 5]) :]
+    return content
 
 
 def mutated(value, rng):
-    """With one value somewhere replaced or removed."""
+    """With a value or more, anywhere, replaced or removed."""
     value = root = copy.deepcopy(value)
     while True:
         key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
@@ -53,14 +49,14 @@ def mutated(value, rng):
     if rng.random() < 0.15:
         del value[key]
     else:
-        value[key] = rng.choice(ODD)
-    return root
+        value[key] = copy.deepcopy(rng.choice(ODD))
+    return mutated(root, rng) if root and rng.random() < 0.3 else root
 
 
-def fuzz(samples, attempt, rounds=ROUNDS):
+def fuzz(samples, attempt, rounds=ROUNDS, change=mutated):
     rng, refused = random.Random(0), 0
     for _ in range(rounds):
-        sample = mutated(rng.choice(samples), rng)
+        sample = change(rng.choice(samples), rng)
         try:
             attempt(sample)
         except (ConfigError, DataError):
@@ -163,6 +159,32 @@ def test_recipes_and_importers(t5):
         DataModule(keys, t5)
 
     fuzz(CONFIGS, attempt, 4 * ROUNDS)
+
+
+def test_recipe_files():
+    def attempt(content):
+        Path("r.yaml").write_bytes(content)
+        recipe_text("r.yaml")
+
+    fuzz([path.read_text() for path in sorted((ROOT / "recipes").glob("*.yaml"))], attempt, change=garbled)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", json.dumps([{"text": 'a "b"', "n": [1.5, None]}, {"text": "é"}], indent=1)),
+        ("a.csv", 'Title\nid,text\n1,"a, ""b""\nc"\n2,é\n'),
+    ],
+    ids=["json", "csv"],
+)
+def test_data_files(name, text):
+    def attempt(content):
+        Path(name).write_bytes(content)
+        shards = [shard for part in Source.find(DatasetConfig(path=name)).parts() for shard in part.shards()]
+        with suppress(BadRow):
+            assert all(type(shard.codec.parse(raw)) is dict for shard in shards for _, raw in shard.rows)
+
+    fuzz([text], attempt, 4 * ROUNDS, garbled)
 
 
 CALL = {"id": "1", "function": {"name": "f", "arguments": {"a": 1}}}

@@ -1,4 +1,5 @@
 import importlib
+import re
 import sys
 from pathlib import Path
 
@@ -100,3 +101,44 @@ def test_enclosed_values_are_part_of_the_key(make, smol):
 
     for word in ("one", "two"):
         assert texts(smol, make({"path": ROWS[:1], "handlers": [saying(word)]})) == [word + "<|im_end|>"]
+
+
+def test_values_bound_into_library_callables_are_part_of_the_key(make, smol):
+    def applying(function):
+        return lambda row: {"text": function(row["answer"])}
+
+    def substituting(replace):
+        return lambda row: {"text": replace("x", "12")}
+
+    def shown(handler):
+        return texts(smol, make({"path": ROWS[:1], "handlers": [handler]}))[0].removesuffix("<|im_end|>")
+
+    assert [shown(applying(form.format)) for form in ("Q: {}", "A: {}")] == ["Q: 1", "A: 1"]
+    assert [shown(substituting(re.compile(digit).sub)) for digit in "12"] == ["x2", "1x"]
+
+
+def test_a_package_that_a_handler_imports_as_it_runs_is_part_of_the_key(make, smol, monkeypatch, tmp_path):
+    def handler(row):
+        from own_package import words
+
+        return {"text": words.WORD}
+
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("own_package").mkdir()
+    Path("own_package/__init__.py").touch()
+    for word in ("one", "two"):
+        Path("own_package/words.py").write_text(f"WORD = {word!r}")
+        for name in ("own_package", "own_package.words"):
+            sys.modules.pop(name, None)
+        assert texts(smol, make({"path": ROWS[:1], "handlers": [handler]})) == [word + "<|im_end|>"]
+
+
+def test_a_row_skipped_while_a_service_was_down_is_tried_again(make):
+    def asking(row):
+        return {"text": Path("service").read_text() if row["answer"] == "2" else "fine"}
+
+    entry = {"path": ROWS, "handlers": [asking], "on_bad_row": "skip"}
+    assert len(make(entry).train_dataset) == 1
+    Path("service").write_text("back")
+    assert len(make(entry).train_dataset) == 2

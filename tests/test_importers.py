@@ -495,3 +495,11 @@ def test_modelscope_is_called_as_the_real_library_expects(make, smol):
             "one" + END
         ]
     download.assert_called_once_with(dataset_id="team/set", revision="v1", token=None)
+
+
+def test_their_folder_takes_a_split_and_names_the_keys_that_it_does_not(make, caplog):
+    rows = [{"input_ids": [n, 5], "labels": [n, 5], "attention_mask": [1, 1]} for n in range(10, 20)]
+    datasets.Dataset.from_list(rows).save_to_disk("theirs")
+    data = make(tokenized_path="theirs", eval_size=2, max_length=64)
+    assert (len(data.train_dataset), len(data.eval_dataset)) == (8, 2)
+    assert "whatever these say: max_length." in caplog.text

@@ -10,7 +10,7 @@ import sentencepiece
 import torch
 
 from tests.processes import command
-from tests.samples import AWKWARD, WORDS, documents, sentences, write_jsonl
+from tests.samples import AWKWARD, WORDS, documents, first_ids, sentences, write_jsonl
 from tuning_data import DataError
 from tuning_data.store.megatron import Index, Writer
 
@@ -169,3 +169,31 @@ def test_a_bad_pair_says_so(make, file, damage, message):
     Path(file).write_bytes(damage(Path(file).read_bytes())) if damage else Path(file).unlink()
     with pytest.raises(DataError, match=message):
         make("a", stage="pt").prepare()
+
+
+@pytest.mark.parametrize("size", [3, 0.3])
+def test_a_streamed_prefix_never_trains_on_its_held_out_documents(make, size):
+    prefix = write_with_megatron("a", [[[number] * 4] for number in range(100, 130)])
+    data = make(prefix, stage="pt", packing=False, streaming=True, eval_size=size)
+    assert sorted(first_ids(data.eval_dataset) + first_ids(data.train_dataset)) == list(range(100, 130))
+
+
+def test_inspect_tells_two_prefixes_apart(capsys):
+    for prefix, first in (("a", 100), ("b", 200)):
+        write_with_megatron(prefix, [[[number, 5, 6, 7]] for number in range(first, first + 5)])
+    keys = "data.stage=pt", "data.eval_datasets=[b]", "data.cache_dir=cache"
+    assert command("inspect", "a", *keys, "--model", "openai-community/gpt2", "--strict") == 0
+
+
+def test_a_prefix_may_start_at_home(make, monkeypatch, tmp_path):
+    write_with_megatron("a", [[[5, 6]]])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert make("~/a", stage="pt").train_dataset["input_ids"] == [[5, 6]]
+
+
+def test_a_recipes_keys_that_the_command_cannot_honour_are_named(capsys):
+    recipe = {"model": "openai-community/gpt2", "data": {"datasets": ["a.jsonl"], "deduplicate": True}}
+    Path("r.json").write_text(json.dumps(recipe))
+    write_jsonl("a.jsonl", [{"text": "a"}] * 2)
+    assert command("megatron", "r.json", "--output-prefix", "o") == 0
+    assert "whatever these say: deduplicate" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import trl
 from transformers import LlamaForSequenceClassification
 
 from tests.samples import arguments, chat, reply, template, tiny_llama, user
-from tuning_data import DataError
+from tuning_data import ConfigError, DataError
 
 PAIR = {"prompt": [user("q")], "chosen": [reply("yes")], "rejected": [reply("no")]}
 LAYOUTS = [
@@ -168,3 +168,29 @@ def test_tools_that_the_trainer_would_not_show_are_refused(make):
     rows = [{"prompt": [user("q")], "tools": TOOLS}]
     with pytest.raises(DataError, match="do not show a row's `tools`"):
         make(rows, stage="prompt", chat_template=template("qwen2_5")).prepare()
+
+
+def test_tools_can_be_left_unread_as_the_refusal_advises(make):
+    entry = {"path": [{"prompt": [user("q")], "tools": TOOLS}], "columns": {"tools": None}}
+    assert make(entry, stage="prompt").train_dataset.column_names == ["prompt"]
+
+
+def test_a_saved_folder_keeps_its_datasets_limit_for_the_trainer(make, smol):
+    make({"path": [PAIR], "max_length": 4000}, stage="dpo", tokenized_path="saved").prepare()
+    args = make(tokenized_path="saved").trainer_kwargs(tiny_llama(smol), arguments(trl.DPOConfig))["args"]
+    assert args.max_length == 4000
+
+
+def test_options_that_the_trainer_takes_once(make, smol, caplog):
+    def args(stage, kind, *options):
+        data = make(datasets=[{"path": [PAIR], **own} for own in options], stage=stage)
+        return data.trainer_kwargs(tiny_llama(smol), arguments(kind))["args"]
+
+    assert args("dpo", trl.DPOConfig, {"max_length": 64}, {}).max_length == 2048
+    assert "cuts every row at 2048" in caplog.text
+    with pytest.raises(ConfigError, match="takes one `chat_template`"):
+        args("dpo", trl.DPOConfig, {"chat_template": template("llama3")}, {})
+    thinking = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert args("prompt", trl.GRPOConfig, thinking).chat_template_kwargs == {"enable_thinking": False}
+    with pytest.raises(ConfigError, match="takes one `chat_template_kwargs`"):
+        args("prompt", trl.GRPOConfig, thinking, {})

@@ -5,9 +5,11 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import fsspec
+import numpy as np
 import pytest
 
 from tests.processes import ENVIRONMENT, python
@@ -29,6 +31,7 @@ configs:
 """
 HUB_FILES = {
     "README.md": CARD.encode(),
+    "dataset_info.json": b'{"far": {"hf_hub_url": "team/set", "subset": "second", "columns": {"prompt": "text"}}}',
     "one.jsonl": b'{"text": "wrong"}\n',
     "two.jsonl": b'{"text": "007"}\n{"text": "2024-01-01"}\n',
 }
@@ -134,3 +137,34 @@ def test_hub_datasets_arrive_as_written(server, tmp_path):
     variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     result = python("-c", HUB_SCRIPT, env=ENVIRONMENT | variables)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_a_password_in_a_url_is_not_stored(make, server):
+    make(server.url.replace("//", "//me:secret@") + "/a.jsonl", tokenized_path="saved").prepare()
+    assert "secret" not in Path("saved/tuning_data.json").read_text()
+
+
+HUB_COMMANDS = """
+import sys
+from transformers import AutoTokenizer
+from tests.processes import command
+from tuning_data import DataModule
+
+source = "--hf-dataset", "team/set", "--hf-config", "second", "--hf-split", "dev"
+tokenizer = "--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "tokenizer"
+assert command("megatron", *source, *tokenizer, "--output-prefix", "whole") == 0
+assert command("megatron", *source, *tokenizer, "--output-prefix", "streamed", "--hf-streaming") == 0
+
+keys = {"dataset_dir": "REMOTE:team/set", "datasets": [{"path": "far", "split": "dev"}], "stage": "pt"}
+assert DataModule(keys, AutoTokenizer.from_pretrained("tokenizer")).report.datasets["far"].rows_kept == 2
+"""
+
+
+def test_the_megatron_command_and_a_registry_read_from_the_hub(server, tmp_path, gpt2):
+    gpt2.save_pretrained("tokenizer")
+    variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    result = python("-c", HUB_COMMANDS, env=ENVIRONMENT | variables | {"HF_TOKEN": "secret"})
+    assert result.returncode == 0, result.stderr[-3000:]
+    expected = [index for text in ("007", "2024-01-01") for index in gpt2(text)["input_ids"]]
+    for prefix in ("whole", "streamed"):
+        assert np.fromfile(f"{prefix}_text_document.bin", np.uint16).tolist() == expected

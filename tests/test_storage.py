@@ -6,12 +6,15 @@ import json
 import os
 import pickle
 import shutil
+import signal
+import sys
 from pathlib import Path
 
 import datasets
 import pytest
 
-from tests.samples import ROOT, chat, chats, first_ids, numbered, template, trained, write_jsonl
+from tests.processes import python
+from tests.samples import ROOT, SMOL, chat, chats, first_ids, numbered, template, trained, write_jsonl
 from tuning_data import ConfigError, DataError
 from tuning_data.encode.shard import ShardEncoder
 
@@ -149,10 +152,10 @@ def test_a_moved_folder_serves_without_files_or_cache(make, saved):
 def test_another_recipe_is_named_and_rebuild_replaces_the_folder(make, saved, change, named):
     with pytest.raises(DataError, match=f"{named}.*rebuild"):
         make(**saved[0] | change).prepare()
-    Path("saved/notes.txt").write_text("mine")
+    Path("saved/validation_notes.txt").write_text("mine")
     rebuilt = make(**saved[0] | change, rebuild=True).train_dataset.to_list()
     assert make(**saved[0] | change).train_dataset.to_list() == rebuilt
-    assert Path("saved/notes.txt").read_text() == "mine"
+    assert Path("saved/validation_notes.txt").read_text() == "mine"
     assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "cache", "saved"]
 
 
@@ -201,6 +204,51 @@ def test_version_1_of_the_folder_opens(make, smol):
     data = make(tokenized_path=ROOT / "tests" / "formats" / "v1" / "tokenized")
     assert [trained(smol, row) for row in data.train_dataset] == [["one<|im_end|>", "three<|im_end|>"]]
     assert trained(smol, data.eval_dataset[0]) == ["two<|im_end|>"]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the sample holds a digest of Python 3.11's byte code")
+def test_version_1_of_the_folder_knows_its_handlers(make):
+    def opened(shortest):
+        entry = {"path": "a.jsonl", "handlers": [{"name": "filter_length", "min": shortest}]}
+        return make(entry, tokenized_path=ROOT / "tests" / "formats" / "v1" / "handled").train_dataset
+
+    assert len(opened(4)) == 1
+    with pytest.raises(DataError, match="handlers"):
+        opened(3)
+
+
+def test_a_rebuild_that_fails_at_the_last_step_keeps_the_folder(make, saved, monkeypatch):
+    before, rename = contents("saved"), Path.rename
+
+    def failing(source, target):
+        if target.name == "saved" and contents(source) != before:
+            raise OSError(errno.EIO, "Input/output error")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(DataError, match="Input/output"):
+        make(**saved[0] | {"max_length": 64}, rebuild=True).prepare()
+    assert contents("saved") == before
+
+
+KILLED_WHILE_SAVING = """
+import os, signal, sys
+from transformers import AutoTokenizer
+from tuning_data import DataModule
+from tuning_data.store import saved
+
+saved.file_digest = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+keys = {"datasets": ["a.jsonl"], "tokenized_path": "saved", "cache_dir": "cache"}
+DataModule(keys, AutoTokenizer.from_pretrained(sys.argv[1])).prepare()
+"""
+
+
+def test_a_kill_while_saving_leaves_no_folder_and_the_next_run_tidies_up(make):
+    write_jsonl("a.jsonl", chats(20))
+    assert python("-c", KILLED_WHILE_SAVING, SMOL).returncode == -signal.SIGKILL
+    assert not Path("saved").exists() and list(Path().glob(".saved.*.partial/train/*.arrow"))
+    assert len(make("a.jsonl", tokenized_path="saved").train_dataset) == 20
+    assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "cache", "saved"]
 
 
 def test_a_later_version_is_refused(make, saved):

@@ -15,7 +15,7 @@ from trl import SFTConfig, SFTTrainer
 
 from tests.samples import ROOT, arguments, chats, documents, first_ids, numbered, tiny_llama, write_jsonl
 from tuning_data import ConfigError, DataError
-from tuning_data.encode.stages import StageEncoder
+from tuning_data.encode.stages.supervised import Supervised
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def stream(make, llama2):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    rows, encode = [], StageEncoder._supervised
-    monkeypatch.setattr(StageEncoder, "_supervised", lambda self, record: rows.append(record) or encode(self, record))
+    rows, encode = [], Supervised.encode
+    monkeypatch.setattr(Supervised, "encode", lambda self, record: rows.append(record) or encode(self, record))
     return rows
 
 
@@ -233,3 +233,29 @@ def test_another_layout_is_refused_with_the_choices(stream, llama2):
     assert run(stream, llama2, kinds, "out/checkpoint-5", ignore_data_skip=True)[0] == batches[:12]
     with pytest.raises(ConfigError, match="max_steps"):
         run(stream, llama2, kinds, max_steps=-1)
+
+
+def test_held_out_rows_are_counted_as_indexed_data_counts_them(stream):
+    data = stream(numbered(20), eval_size=3)
+    assert len(list(data.train_dataset)) == 17
+    report = data.report.datasets["rows"]
+    assert (report.rows_read, report.rows_kept, report.rows_held_out, report.dropped) == (20, 20, 3, {})
+
+
+@pytest.mark.parametrize("size", [0.0001, 5])
+def test_a_split_that_leaves_a_side_empty_names_the_option(stream, size):
+    with pytest.raises(DataError, match="eval_size"):
+        list(stream(numbered(5), eval_size=size).train_dataset)
+
+
+def test_another_tokenizer_or_handler_argument_is_refused(stream, gpt2):
+    def loader(shortest, **keys):
+        handler = {"name": "filter_length", "column": "input_ids", "min": shortest}
+        return stream({"path": numbered(20), "handlers": [handler]}, **keys).train_dataloader(2)
+
+    position = loader(1).state_dict()
+    loader(1).load_state_dict(position)
+    with pytest.raises(ConfigError, match="other arguments to its handlers"):
+        loader(2).load_state_dict(position)
+    with pytest.raises(ConfigError, match="saved with"):
+        loader(1, tokenizer=gpt2).load_state_dict(position)

@@ -16,7 +16,7 @@ from trl import SFTConfig, SFTTrainer
 
 from tests.samples import arguments, chat, chats, first_ids, numbered, template, tiny_llama, tiny_t5
 from tuning_data import ConfigError, DataError
-from tuning_data.serve.rows import CausalRows
+from tuning_data.serve.planned import CausalRows
 
 TRAINERS = [(Trainer, TrainingArguments), (SFTTrainer, SFTConfig)]
 

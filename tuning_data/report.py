@@ -12,6 +12,10 @@ from tuning_data.errors import printable
 
 BAD_ROWS_SHOWN = 5
 
+# Reasons for dropping a row that more than one step gives or looks for.
+BAD_ROW = "bad row"
+NOTHING_TO_TRAIN = "nothing to train"
+
 
 @dataclass
 class DatasetReport:

@@ -5,12 +5,11 @@ from pathlib import Path
 import msgspec
 
 from tuning_data.config import DatasetConfig
-from tuning_data.encode.shard import BAD_ROW
 from tuning_data.errors import BadRow, DataError, printable
 from tuning_data.read.shards import Shard
-from tuning_data.report import BAD_ROWS_SHOWN, DatasetReport
+from tuning_data.report import BAD_ROW, BAD_ROWS_SHOWN, DatasetReport
 from tuning_data.store.block import EncodedShard
-from tuning_data.store.cache import write_whole, writing
+from tuning_data.store.files import write_whole, writing
 
 
 class BadRows:

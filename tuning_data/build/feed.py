@@ -20,7 +20,7 @@ from tuning_data.plan.sample import KeyFilter, generator
 from tuning_data.plan.shape import Shaper
 from tuning_data.read.shards import Part, Shard
 from tuning_data.report import DatasetReport
-from tuning_data.serve.stream import Count, Lane
+from tuning_data.serve.lanes import Count, Lane
 from tuning_data.store.block import EncodedShard
 from tuning_data.store.tokens import HeldShard, TokenStore
 
@@ -36,7 +36,7 @@ class Supply:
 
     encoder: ShardEncoder
     parts: list[Part]
-    wanted: KeyFilter | None
+    wanted: KeyFilter
     weight: float
     rejected_file: Path
     fingerprint: str
@@ -135,6 +135,7 @@ class Feed:
         sequences = corpus.sequences(examples)
         if is_new:
             corpus.note_served(sequences)
+            corpus.note_held_out(self.supply.wanted.held_out)
             self.state.report.add(corpus.report())
             self._bad_rows.record(self.state.report)
         plan = Plan.of_prefixes(sequences, self._shaper.kept_lengths(corpus, examples), corpus.width)

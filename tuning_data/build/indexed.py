@@ -2,39 +2,30 @@
 
 import logging
 import uuid
-from dataclasses import dataclass
 from pathlib import Path
 
 from tuning_data.build.provenance import differences, provenance_of
-from tuning_data.build.rendezvous import is_first_on_node, is_main_process
-from tuning_data.build.setup import Setup, served_rows
+from tuning_data.build.setup import Setup
 from tuning_data.build.tokens import tokenize
 from tuning_data.config import DataConfig
+from tuning_data.config.dataset import SharedOptions
 from tuning_data.errors import ConfigError, DataError
 from tuning_data.plan.run import plan_run
+from tuning_data.ranks import is_first_on_node, is_main_process
 from tuning_data.report import Report
+from tuning_data.serve.built import Built, Terms
 from tuning_data.serve.indexed import as_dataset
+from tuning_data.serve.planned import served_rows
 from tuning_data.serve.rows import Rows, StoredRows
 from tuning_data.store import saved
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class Indexed:
-    """`config` and `chat_template` are those that the rows were made with, which a recipe need not repeat."""
-
-    train: Rows
-    evaluation: dict[str, Rows]
-    report: Report
-    config: DataConfig
-    chat_template: str | None
-
-
-def prepare_indexed(setup: Setup) -> Indexed:
+def prepare_indexed(setup: Setup) -> Built:
     if not setup.config.tokenized_path:
         with setup.turn_to_build():
-            return _build(setup)
+            return setup.built(*_planned(setup))
     folder = Path(setup.config.tokenized_path).expanduser()
     if found := _open_if_current(setup, folder):
         return found
@@ -42,34 +33,26 @@ def prepare_indexed(setup: Setup) -> Indexed:
         if found := _open_if_current(setup, folder):
             return found
         provenance = provenance_of(setup)
-        built = _build(setup)
-        folders = saved.split_folders(list(built.evaluation))
-        splits = {"train": built.train} | {folders[name]: rows for name, rows in built.evaluation.items()}
-        manifest = saved.Manifest(saved.MANIFEST_VERSION, provenance, built.chat_template, folders, built.report)
+        train, evaluation, report = _planned(setup)
+        folders = saved.split_folders(list(evaluation))
+        splits = {"train": train} | {folders[name]: rows for name, rows in evaluation.items()}
+        manifest = saved.Manifest(saved.MANIFEST_VERSION, provenance, setup.chat_template, folders, report)
         saved.remove_leftovers(folder)
         saved.save(folder, {name: as_dataset(rows, uuid.uuid4().hex) for name, rows in splits.items()}, manifest)
         return _open(setup, folder, manifest)
 
 
-def _build(setup: Setup) -> Indexed:
-    tokenized = tokenize(setup, setup.training + setup.evaluation)
+def _planned(setup: Setup) -> tuple[Rows, dict[str, Rows], Report]:
+    tokenized, count = tokenize(setup, setup.training + setup.evaluation), len(setup.training)
     try:
-        plan = plan_run(
-            setup.shaper, tokenized.corpora[: len(setup.training)], tokenized.corpora[len(setup.training) :]
-        )
+        plan = plan_run(setup.shaper, tokenized.corpora[:count], tokenized.corpora[count:])
     except DataError as error:
         raise DataError(f"{error}{tokenized.first_bad_row()}") from None
     assert plan.train is not None
     tokenized.record_bad_rows(plan.report.datasets | plan.report.eval_datasets)
     warn_of_losses(plan.report)
     evaluation = {name: served_rows(setup.shaper, tokenized.store, own) for name, own in plan.evaluation.items()}
-    return Indexed(
-        served_rows(setup.shaper, tokenized.store, plan.train),
-        evaluation,
-        plan.report,
-        setup.settled_config,
-        setup.chat_template,
-    )
+    return served_rows(setup.shaper, tokenized.store, plan.train), evaluation, plan.report
 
 
 def warn_of_losses(report: Report) -> None:
@@ -78,7 +61,7 @@ def warn_of_losses(report: Report) -> None:
             logger.warning("Dataset %r, of %s rows: %s.", name, f"{own.rows_read:,}", "; ".join(own.remarks()))
 
 
-def _open_if_current(setup: Setup, folder: Path) -> Indexed | None:
+def _open_if_current(setup: Setup, folder: Path) -> Built | None:
     """None where it is to be built."""
     config = setup.config
     if saved.is_vacant(folder):
@@ -108,14 +91,22 @@ def _open_if_current(setup: Setup, folder: Path) -> Indexed | None:
         raise
 
 
-def _open(setup: Setup, folder: Path, manifest: saved.Manifest) -> Indexed:
+def _open(setup: Setup, folder: Path, manifest: saved.Manifest) -> Built:
     stored = {key: value for key, value in manifest.provenance.options.items() if key in DataConfig.model_fields}
     serving = {key: getattr(setup.config, key) for key in setup.config.model_fields_set - stored.keys()}
     try:
         config = DataConfig(**stored, **serving)
+        terms = list(map(_terms, manifest.provenance.datasets))
     except ConfigError as error:
         raise DataError(f"The tokenized_path {folder} cannot be served with this recipe: {error}") from None
     evaluation: dict[str, Rows] = {
         name: StoredRows(saved.load(folder, split)) for name, split in manifest.splits.items()
     }
-    return Indexed(StoredRows(saved.load(folder, "train")), evaluation, manifest.report, config, manifest.chat_template)
+    train = StoredRows(saved.load(folder, "train"))
+    return Built(train, evaluation, manifest.report, config, manifest.chat_template, terms)
+
+
+def _terms(origin: saved.Origin) -> Terms:
+    keys = "max_length", "overflow", "chat_template_kwargs"
+    shared = SharedOptions.parse({key: origin.options.get(key) for key in keys})
+    return Terms(origin.name, shared.max_length, shared.overflow, origin.template, shared.chat_template_kwargs)

@@ -14,7 +14,7 @@ from tuning_data.plan.corpus import Corpus
 from tuning_data.plan.cut import cut_lengths
 from tuning_data.plan.rows import Plan
 from tuning_data.plan.run import plan_run
-from tuning_data.report import Report
+from tuning_data.report import BAD_ROW, Report
 from tuning_data.store.block import EncodedShard, Trait
 from tuning_data.store.ragged import sums
 
@@ -76,7 +76,7 @@ class Inspection:
 
 
 def inspect_data(setup: Setup, rows: int) -> Inspection:
-    tokenized = tokenize(setup, setup.training + setup.evaluation)
+    tokenized = tokenize(setup, setup.training + setup.evaluation, keyed=bool(setup.evaluation))
     training, evaluation = tokenized.corpora[: len(setup.training)], tokenized.corpora[len(setup.training) :]
     plan = plan_run(setup.shaper, training, evaluation)
     reports = plan.report.datasets | plan.report.eval_datasets
@@ -92,7 +92,7 @@ def inspect_data(setup: Setup, rows: int) -> Inspection:
             findings.append(Finding("much_cut", corpus.name, own.rows_cut, message))
         if own.bad_rows:
             findings.append(
-                Finding("bad_rows", corpus.name, own.dropped["bad row"], f"Bad rows were skipped: {own.bad_rows[0]}")
+                Finding("bad_rows", corpus.name, own.dropped[BAD_ROW], f"Bad rows were skipped: {own.bad_rows[0]}")
             )
     return Inspection(samples, plan.report, _histogram(lengths), [_loss(training, limit) for limit in limits], findings)
 

@@ -10,23 +10,16 @@ from tuning_data.build.setup import Setup
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.errors import show
 from tuning_data.hashing import digest, file_digest
+from tuning_data.read.files import public_url
+from tuning_data.read.handlers import Handler
 from tuning_data.read.sources import Source, is_remote, present_files
 from tuning_data.store.saved import Origin, Provenance
 
 # These change how rows are made or served, but not the rows.
 _NOT_OF_THE_RESULT = {
     *("datasets", "eval_datasets", "tokenized_path", "rebuild", "cache_dir", "num_workers", "executor"),
-    *(
-        "streaming",
-        "buffer_size",
-        "batch_tokens",
-        "on_bad_row",
-        "media_dir",
-        "token",
-        "name",
-        "dataset_dir",
-        "trust_remote_code",
-    ),
+    *("streaming", "buffer_size", "batch_tokens", "on_bad_row"),
+    *("media_dir", "token", "name", "dataset_dir", "trust_remote_code"),
     *("path", "handlers", "chat_template"),  # compared by content
 }
 
@@ -62,17 +55,17 @@ def differences(stored: Provenance, setup: Setup) -> Iterator[str]:
             yield f"`{key}` had {len(origins)} entries and now has {len(entries)}"
             continue
         for entry, origin in zip(entries, origins):
-            yield from _origin_differences(origin, _origin(setup, entry))
+            yield from _origin_differences(origin, _origin(setup, entry), setup.handlers_of(entry))
 
 
-def _origin_differences(was: Origin, now: Origin) -> Iterator[str]:
+def _origin_differences(was: Origin, now: Origin, handlers: list[Handler]) -> Iterator[str]:
     label = f" of dataset {now.name!r}"
     yield from _changed(was.options, now.options, DatasetConfig, label)
     if was.template != now.template:
         yield f"the chat template{label} is another"
-    if was.handlers != now.handlers:
+    if len(was.handlers) != len(handlers) or not all(map(Handler.is_stored_as, handlers, was.handlers)):
         yield f"the handlers{label} have changed"
-    if was.remote and now.remote and was.remote != now.remote:
+    if was.remote and now.remote and list(map(public_url, was.remote)) != now.remote:
         yield f"the source{label} is another"
     if was.files and not now.files and was.name != now.name:
         yield f"dataset {was.name!r} has given way to {now.name!r}"
@@ -115,5 +108,5 @@ def _origin(setup: Setup, entry: DatasetConfig) -> Origin:
         files = [("passed from Python", digest([shard.digest() for shard in shards]))]
     options = _options(entry) | {"own_template": bool(entry.chat_template)}
     handlers = [handler.digest() for handler in setup.handlers_of(entry)]
-    remote = [path.split("?")[0] for path in entry.paths if is_remote(path, entry)]
+    remote = [public_url(path) for path in entry.paths if is_remote(path, entry)]
     return Origin(str(entry.name), options, digest(setup.template_of(entry)), handlers, files, remote)

@@ -1,4 +1,4 @@
-"""A config joined with a tokenizer: the encoders, the shaper, and the rows that a plan serves as."""
+"""A config joined with a tokenizer: the encoders and the shaper that they make."""
 
 import logging
 import re
@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from tuning_data.build.rendezvous import turn_to_build
-from tuning_data.collators import UL2Collator, VisionCollator
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.encode.images import processor_digest
+from tuning_data.encode.sentinels import DenoisingTokens
 from tuning_data.encode.shard import ShardEncoder
 from tuning_data.encode.template import template_text
 from tuning_data.encode.texts import TextEncoder
 from tuning_data.errors import ConfigError
 from tuning_data.hashing import digest
-from tuning_data.plan.rows import Plan
+from tuning_data.plan.denoisers import Limits, Mixture
 from tuning_data.plan.shape import Shaper
+from tuning_data.read.code_digest import code_digest
 from tuning_data.read.handlers import Handler
-from tuning_data.serve.records import records_dataset
-from tuning_data.serve.rows import CausalRows, ImageRows, PairRows, RawRows, Rows, StoredRows
+from tuning_data.report import Report
+from tuning_data.serve.built import Built, Terms
+from tuning_data.serve.rows import Rows
+from tuning_data.serve.stream import Stream
 from tuning_data.store.cache import default_cache_dir
-from tuning_data.store.tokens import TokenStore
 
 logger = logging.getLogger(__name__)
+
+_PROBE = " Hello, World! é 12\n"
 
 
 class Setup:
@@ -56,10 +60,27 @@ class Setup:
 
     @cached_property
     def shaper(self) -> Shaper:
-        mixture = self._denoiser(self.settled_config)._mixture if self.config.stage == "ul2" else None
-        if mixture and mixture.raw_lengths.size and (shortfalls := mixture.shortfalls()):
-            logger.warning("To keep its noise rate and span length, %s.", "; ".join(shortfalls))
+        mixture = self._mixture() if self.config.stage == "ul2" else None
         return Shaper(self.config, self.encoder_decoder, self.tokenizer.bos_token_id, mixture)
+
+    def _mixture(self) -> Mixture:
+        config, tokens = self.config, DenoisingTokens(self.tokenizer, self.config.ul2)
+        limits = Limits.of(config.ul2, len(tokens.sentinels), config.max_length, encoder_decoder=self.encoder_decoder)
+        mixture = Mixture(config.ul2, tokens.prefixes, limits)
+        if mixture.raw_lengths.size and (shortfalls := mixture.shortfalls()):
+            logger.warning("To keep its noise rate and span length, %s.", "; ".join(shortfalls))
+        return mixture
+
+    def suited_to(self, model_config: Any) -> "Setup":
+        """The model, once known, settles whether rows are laid out for an encoder and a decoder."""
+        wanted = getattr(model_config, "is_encoder_decoder", None)
+        if (
+            wanted in (None, self.encoder_decoder)
+            or self.config.encoder_decoder is not None
+            or not self.config.datasets
+        ):
+            return self
+        return Setup(self.config.with_keys(encoder_decoder=wanted), self.tokenizer, self.processor)
 
     @property
     def settled_config(self) -> DataConfig:
@@ -92,18 +113,28 @@ class Setup:
             self.texts, self.template_of(entry), self.handlers_of(entry), entry, *purpose, self.processor
         )
 
+    def encoding_digest(self) -> str:
+        """Of what `digest` leaves out and would change a stream's rows. A tokenizer counts by what it does, since one
+        that is loaded from a checkpoint may be written otherwise."""
+        arguments = [[handler.arguments for handler in self.handlers_of(entry)] for entry in self.training]
+        templates = [self.template_of(entry) for entry in self.training]
+        return digest(code_digest(arguments), templates, self.texts.reference.ids([_PROBE]).values.tolist())
+
     def tokenizer_digest(self) -> str:
         return digest(self.texts.reference.digest, processor_digest(self.processor))
 
-    def own_collator(self, config: DataConfig, pad_token_id: int) -> Any:
-        """For rows made with `config`, where collating them takes the tokenizer or the processor."""
-        if self.processor is not None and config.stage == "sft" and not (config.packs or config.batch_tokens):
-            return VisionCollator(self.processor, pad_token_id, config.media_dir)
-        return self._denoiser(config) if config.stage == "ul2" else None
-
-    def _denoiser(self, config: DataConfig) -> UL2Collator:
-        layout = {key: getattr(config, key) for key in ("max_length", "encoder_decoder", "seed")}
-        return UL2Collator(self.tokenizer, **layout, **dict(config.ul2))
+    def built(self, train: Rows | Stream, evaluation: dict[str, Rows], report: Report) -> Built:
+        terms = [
+            Terms(
+                str(each.name),
+                each.max_length,
+                each.overflow,
+                digest(self.template_of(each)),
+                each.chat_template_kwargs,
+            )
+            for each in self.training
+        ]
+        return Built(train, evaluation, report, self.settled_config, self.chat_template, terms)
 
     def rejected_file(self, entry: DatasetConfig, *distinction: object) -> Path:
         name = re.sub(r"[^\w.-]", "_", str(entry.name))[:64]
@@ -128,24 +159,3 @@ class Setup:
         return digest(
             self.config.model_dump(exclude=local, exclude_defaults=True), entries, handlers, len(self.tokenizer)
         )
-
-
-def served_rows(shaper: Shaper, store: TokenStore, plan: Plan) -> Rows:
-    config = shaper.config
-    if config.stage == "ul2":
-        return RawRows(store, plan)
-    if config.stage == "rm" or shaper.encoder_decoder:
-        return PairRows(
-            store, plan, ("chosen_ids", "rejected_ids") if config.stage == "rm" else ("input_ids", "labels")
-        )
-    if config.stage == "sft" and store.has_records:
-        if config.packs or config.batch_tokens:
-            raise ConfigError(
-                "Rows with images cannot be packed: a model places each image by its row, and some let image tokens "
-                "attend both ways. Remove `packing` and `batch_tokens`."
-            )
-        return ImageRows(store, plan)
-    if config.stage in ("pt", "sft"):
-        return CausalRows(store, plan, shaper.bos_id, packed=config.packs, isolated=config.isolate_documents)
-    width = 2 if config.stage == "dpo" else 1
-    return StoredRows(records_dataset(store.records(plan.sequences[::width] // width)))

@@ -9,7 +9,6 @@ from typing import Any
 from datasets.utils import tqdm
 
 from tuning_data.build.bad_rows import BadRows
-from tuning_data.build.rendezvous import is_main_process
 from tuning_data.build.setup import Setup
 from tuning_data.build.workers import run_in_order
 from tuning_data.config import DatasetConfig
@@ -19,6 +18,7 @@ from tuning_data.hashing import digest
 from tuning_data.plan.corpus import Corpus
 from tuning_data.plan.run import nothing_left
 from tuning_data.plan.sample import KeyFilter
+from tuning_data.ranks import is_main_process
 from tuning_data.read.shards import Part, Shard
 from tuning_data.read.sources import Source
 from tuning_data.report import DatasetReport
@@ -50,9 +50,12 @@ class _Encoding:
     def __call__(self, task: _Task) -> bytes | TuningDataError | None:
         try:
             content = serialize(self.encoders[task.dataset].encode(task.shard, wanted=self.filters[task.dataset]))
-            return self.caches[task.dataset].write(task.digest, content) if self.caches else content  # type: ignore[func-returns-value]
+            if not self.caches:
+                return content
+            self.caches[task.dataset].write(task.digest, content)
         except TuningDataError as error:  # returned, so that no executor wraps it in a traceback
             return error
+        return None
 
 
 @dataclass
@@ -77,23 +80,25 @@ class Tokenized:
             bad_rows.record(reports.get(corpus.name) or DatasetReport())
 
 
-def tokenize(setup: Setup, entries: list[DatasetConfig], filters: list[KeyFilter | None] | None = None) -> Tokenized:
+def tokenize(
+    setup: Setup, entries: list[DatasetConfig], filters: list[KeyFilter | None] | None = None, *, keyed: bool = False
+) -> Tokenized:
+    """`keyed` has a Megatron prefix read through for its rows' keys, even where no option needs them."""
     config, filters = setup.config, filters or [None] * len(entries)
     sources = [Source.find(entry) for entry in entries]
     encoders = [setup.encoder(entry) for entry in entries]
     keys = [digest(encoder.digest, repr(wanted)) for encoder, wanted in zip(encoders, filters)]
     caches = [ShardCache.under(setup.cache_dir, key) for key in keys]
     collected = [_Collected(BadRows(entry, setup.rejected_file(entry))) for entry in entries]
-    by_content = any(entry.eval_size or entry.deduplicate for entry in entries)
+    by_content = keyed or any(entry.eval_size or entry.deduplicate for entry in entries)
     for source, own, wanted in zip(sources, collected, filters):
         if source.prefixes and not (wanted or source.config.handlers):
             _map_megatron(setup, source, own, by_content=by_content)
 
     def tasks() -> Iterator[_Task]:
         for index, source in enumerate(sources):
-            for shard, rows in leading_shards(
-                [] if collected[index].handles else source.parts(), source.config.max_samples
-            ):
+            parts = [] if collected[index].handles else source.parts()
+            for shard, rows in leading_shards(parts, source.config.max_samples):
                 cache, key = caches[index], shard.digest()
                 is_cached = cache.has(key) and encoders[index].is_current(partial(read_shard, cache.path(key)))
                 yield _Task(index, shard, key, rows, is_cached)

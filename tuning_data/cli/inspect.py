@@ -10,14 +10,13 @@ from rich.table import Table
 from rich.text import Text
 
 from tuning_data.build.inspection import Inspection, Run, Sample, inspect_data
-from tuning_data.build.setup import Setup
-from tuning_data.cli.loading import print_report, tokenizer_and_processor
+from tuning_data.cli.loading import print_report, setup_for
 from tuning_data.compat.registry import with_registry_names
 from tuning_data.compat.saved_folders import with_foreign_folder
 from tuning_data.config import DataConfig
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import printable
-from tuning_data.store.cache import write_whole, writing
+from tuning_data.store.files import write_whole, writing
 from tuning_data.store.saved import read_manifest
 
 _STREAM_SAMPLE = 10_000
@@ -28,7 +27,7 @@ _WITHOUT_COLOUR = {"trained": "«{}»", "context": "{}", "cut": "[cut: {}]"}
 
 def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: bool, html: Path | None) -> Inspection:
     config = _sampled(recipe.data, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
-    inspection = inspect_data(Setup(config, *tokenizer_and_processor(recipe)), rows)
+    inspection = inspect_data(setup_for(recipe, config), rows)
     if as_json:
         print(json.dumps(asdict(inspection), indent=2))
     else:

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from tuning_data.build.rendezvous import is_main_process
 from tuning_data.compat import is_config_file, load_recipe
+from tuning_data.config import DataConfig
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError
+from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
 
 if TYPE_CHECKING:
+    from tuning_data.build.setup import Setup
     from tuning_data.module import DataModule
 
 
@@ -80,10 +82,19 @@ def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
     return (loaded.tokenizer, loaded) if hasattr(loaded, "image_processor") else (loaded, None)
 
 
+def setup_for(recipe: Recipe, config: DataConfig) -> "Setup":
+    """Laid out for the recipe's model from the start, so that no `tokenized_path` is saved on a guess."""
+    from tuning_data.build.setup import Setup
+
+    setup = Setup(config, *tokenizer_and_processor(recipe))
+    return setup.suited_to(model_config(recipe)) if config.stage in ("sft", "ul2") else setup
+
+
 def data_module(recipe: Recipe) -> "DataModule":
     from tuning_data.module import DataModule
 
-    return DataModule(recipe.data, *tokenizer_and_processor(recipe))
+    setup = setup_for(recipe, recipe.data)
+    return DataModule(setup.config, setup.tokenizer, setup.processor)
 
 
 def print_report(report: Report, *, as_json: bool = False) -> None:

@@ -1,5 +1,6 @@
 """`tuning-data megatron`, with the flags of Megatron's `preprocess_data.py`."""
 
+import logging
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -11,6 +12,11 @@ from tuning_data.errors import ConfigError, printable
 
 if TYPE_CHECKING:
     from tuning_data.build.megatron import Vocabulary
+    from tuning_data.config import DatasetConfig
+
+logger = logging.getLogger(__name__)
+
+_PLANNING_KEYS = "eval_size", "deduplicate", "subsample", "num_samples", "repeats"
 
 
 class TokenizerType(StrEnum):
@@ -51,7 +57,6 @@ def megatron(
     """Write text as Megatron's .bin and .idx files, or merge such pairs."""
     from tuning_data.build.megatron import write_pairs
     from tuning_data.config import DatasetConfig
-    from tuning_data.read.files import FILE_TYPES, File
     from tuning_data.read.sources import Source
     from tuning_data.store import megatron as files
 
@@ -59,25 +64,16 @@ def megatron(
         files.merge([files.prefix_at(path) or path for path in (*merge, *(more or ()))], output_prefix)
         print(printable(f"Wrote {output_prefix}.bin and .idx."))
         return
+    if hf_dataset and input:
+        logger.warning("Reading --hf-dataset, and not --input.")
     if hf_dataset:
         entries = [DatasetConfig(path=hf_dataset, name=hf_dataset, subset=hf_config, split=hf_split)]
     elif input:
-        is_unnamed = Path(input).is_file() and File(input).suffix not in FILE_TYPES
-        file_type = {InputFormat.JSONL: "json", InputFormat.TEXT: "text", None: "text" if is_unnamed else None}[
-            input_format
-        ]
-        entries = [DatasetConfig.parse({"path": input, "name": input, "file_type": file_type, "document": "line"})]
+        entries = [_file_entry(input, input_format)]
     elif more and not json_keys:
-        from tuning_data.compat import load_recipe
-
-        recipe, more = load_recipe(more[0], more[1:]), None
-        entries = recipe.data.resolved()[0]
-        if any(entry.handlers or entry.weight or entry.max_samples or entry.columns for entry in entries):
-            raise ConfigError(
-                "This command writes whole files as they are. Remove handlers, weights, limits and `columns`."
-            )
+        (entries, model), more = _from_recipe(more[0], more[1:]), None
         if not tokenizer_model:
-            tokenizer_type, tokenizer_model = TokenizerType.HUGGING_FACE, recipe.model.get("model_name_or_path")
+            tokenizer_type, tokenizer_model = TokenizerType.HUGGING_FACE, model
     else:
         raise ConfigError("Give --input, --hf-dataset, --merge or a recipe.")
     if more and not json_keys:
@@ -88,9 +84,8 @@ def megatron(
         raise ConfigError("Give --tokenizer-model.")
 
     keys = [*json_keys, *(more or ())] if json_keys else []
-    prefixes = {key: f"{output_prefix}_{key}_document" for key in keys} or {
-        text_field: f"{output_prefix}_text_document"
-    }
+    names = {key: key for key in keys} or {text_field: "text"}
+    prefixes = {column: f"{output_prefix}_{name}_document" for column, name in names.items()}
     parts = [part for entry in entries for part in Source.find(entry, download=not hf_streaming).parts()]
     summary = write_pairs(
         parts,
@@ -111,6 +106,32 @@ def megatron(
             sep="\n  ",
             file=sys.stderr,
         )
+
+
+def _file_entry(path: str, kind: InputFormat | None) -> "DatasetConfig":
+    from tuning_data.config import DatasetConfig
+    from tuning_data.read.files import FILE_TYPES, File
+
+    if kind is None and Path(path).is_file() and File(path).suffix not in FILE_TYPES:
+        kind = InputFormat.TEXT
+    file_type = {InputFormat.JSONL: "json", InputFormat.TEXT: "text", None: None}[kind]
+    return DatasetConfig.parse({"path": path, "name": path, "file_type": file_type, "document": "line"})
+
+
+def _from_recipe(path: str, overrides: list[str]) -> tuple[list["DatasetConfig"], str | None]:
+    """Its training datasets, and its model."""
+    from tuning_data.compat import load_recipe
+    from tuning_data.compat.registry import with_registry_names
+
+    recipe = load_recipe(path, overrides)
+    entries = with_registry_names(recipe.data).resolved()[0]
+    if any(entry.handlers or entry.weight or entry.max_samples or entry.columns for entry in entries):
+        raise ConfigError(
+            "This command writes whole files as they are. Remove handlers, weights, limits and `columns`."
+        )
+    if unused := [key for key in _PLANNING_KEYS if any(getattr(entry, key) for entry in entries)]:
+        logger.warning("This command writes whole files as they are, whatever these say: %s.", ", ".join(unused))
+    return entries, recipe.model.get("model_name_or_path")
 
 
 def _vocabulary(kind: TokenizerType, model: str) -> "Vocabulary":

@@ -1,5 +1,7 @@
 """Noise masks for a batch at once. A row's mask is a function of its key alone, whatever rows are beside it."""
 
+from functools import partial
+
 import numpy as np
 
 from tuning_data.plan.denoisers import Task
@@ -35,18 +37,18 @@ def span_runs(task: Task, keys: np.ndarray, lengths: np.ndarray, masked: np.ndar
     """Each row's run lengths, end to end: kept, masked, kept ... masked, kept. The first and last may be empty."""
     if task.denoiser.kind == "s":
         return np.stack([lengths - masked, masked, np.zeros_like(masked)], axis=1).ravel()
-    draw = _partition if task.denoiser.spans == "partition" else _drawn_lengths
-    gaps = _partition(task, subkeys(keys, 0), lengths - masked + 2, spans + 1)
+    draw = _partition if task.denoiser.spans == "partition" else partial(_drawn_lengths, task)
+    gaps = _partition(subkeys(keys, 0), lengths - masked + 2, spans + 1)
     firsts = offsets_of(spans + 1)
     gaps[firsts[:-1]] -= 1
     gaps[firsts[1:] - 1] -= 1
     runs = np.empty(len(gaps) + spans.sum(), np.int64)
     is_masked = ranges(np.zeros_like(spans), 2 * spans + 1) % 2 == 1
-    runs[is_masked], runs[~is_masked] = draw(task, subkeys(keys, 1), masked, spans), gaps
+    runs[is_masked], runs[~is_masked] = draw(subkeys(keys, 1), masked, spans), gaps
     return runs
 
 
-def _partition(task: Task, keys: np.ndarray, totals: np.ndarray, parts: np.ndarray) -> np.ndarray:
+def _partition(keys: np.ndarray, totals: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """Cut each total into non-empty parts, all ways being equally likely."""
     columns = np.arange(totals.max())
     tickets = random_bits(keys, len(columns)) | np.uint64(1)

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -9,18 +8,13 @@ import xxhash
 from tuning_data.collators._noise import masked_share, span_runs, subkeys, uniform
 from tuning_data.collators._rows import Row, padded, padded_inputs
 from tuning_data.config import UL2Config
-from tuning_data.encode.reference import Reference
-from tuning_data.errors import ConfigError, DataError, show
+from tuning_data.encode.sentinels import DenoisingTokens
+from tuning_data.errors import DataError
 from tuning_data.plan.denoisers import Limits, Mixture, Task
 from tuning_data.plan.sample import scramble
 from tuning_data.store.block import IGNORE
 from tuning_data.store.ragged import Ragged, offsets_of, ranges, sums
 
-_MODE_PREFIXES = {
-    "text": {"r": "[NLU]", "x": "[NLG]", "s": "[S2S]"},
-    "token": {kind: f"<extra_id_{kind}>" for kind in "rxs"},
-    "none": dict.fromkeys("rxs", ""),
-}
 _ATTEMPTS = 24
 _SHRINKING = 16
 
@@ -42,27 +36,14 @@ class UL2Collator:
         **options: Any,
     ) -> None:
         config = UL2Config(**options)
-        vocabulary = tokenizer.get_vocab()
-        names = takewhile(vocabulary.__contains__, (config.sentinel.replace("{}", str(number)) for number in count()))
-        self._sentinels = np.array([vocabulary[name] for name in names], np.int64)
-        if not len(self._sentinels) or tokenizer.eos_token_id is None:
-            raise ConfigError(
-                f"Denoising needs an EOS token and sentinels such as {show(config.sentinel.replace('{}', '0'))}. "
-                "Add them "
-                "to the tokenizer and resize the model's embeddings, or set `ul2.sentinel` to tokens that it has."
-            )
+        tokens = DenoisingTokens(tokenizer, config)
+        self._sentinels, self._never_masked = tokens.sentinels, tokens.never_masked
         self._eos = tokenizer.eos_token_id
         self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._encoder_decoder, self._seed, self._epoch = encoder_decoder, seed, 0
-        self._never_masked = (
-            None if config.never_mask is None else _token_id(vocabulary, config.never_mask, "never_mask")
-        )
-        self._starts_word = _word_starts(vocabulary, tokenizer.all_special_ids) if config.whole_words else None
-        prefixes = [_prefix_ids(tokenizer, vocabulary, config, denoiser) for denoiser in config.denoisers]
-        longest = max_length or np.inf
-        targets = config.max_target_length or longest
-        limits = Limits(len(self._sentinels), longest, targets, np.inf if encoder_decoder else longest)
-        self._mixture = Mixture(config, prefixes, limits)
+        self._starts_word = _word_starts(tokens.vocabulary, tokenizer.all_special_ids) if config.whole_words else None
+        limits = Limits.of(config, len(tokens.sentinels), max_length, encoder_decoder=encoder_decoder)
+        self._mixture = Mixture(config, tokens.prefixes, limits)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -86,11 +67,8 @@ class UL2Collator:
         return padded_inputs(sources, self._pad, None) | {"labels": torch.from_numpy(padded(labels, IGNORE))}
 
     def _keys(self, rows: Sequence[Row], texts: Ragged) -> np.ndarray:
-        batch = (
-            0
-            if all("noise_key" in row for row in rows)
-            else xxhash.xxh3_64_intdigest(texts.values.data, self._epoch) >> 1
-        )
+        is_keyed = all("noise_key" in row for row in rows)
+        batch = 0 if is_keyed else xxhash.xxh3_64_intdigest(texts.values.data, self._epoch) >> 1
         keys = np.array([int(row.get("noise_key", batch + at)) % 2**64 for at, row in enumerate(rows)], np.uint64)
         return scramble(scramble(keys) ^ scramble(np.array([self._seed + 1], np.uint64)))
 
@@ -162,12 +140,11 @@ class UL2Collator:
         if self._mixture.config.permute_spans and len(sentinels):
             tickets = uniform(subkeys(keys, 12), span_counts.max())[np.arange(span_counts.max()) < span_counts[:, None]]
             order = np.lexsort((tickets, np.repeat(np.arange(len(texts)), span_counts)))
-            targets = (
-                Ragged(targets, np.append(span_starts + np.arange(len(span_starts)), len(targets))).take(order).values
-            )
-        return Ragged(inputs[stays], offsets_of(stays)[texts.offsets]), Ragged(
-            targets, offsets_of(sums(mask, texts.offsets) + span_counts)
-        )
+            spans = Ragged(targets, np.append(span_starts + np.arange(len(span_starts)), len(targets)))
+            targets = spans.take(order).values
+        input_offsets = offsets_of(stays)[texts.offsets]
+        target_offsets = offsets_of(sums(mask, texts.offsets) + span_counts)
+        return Ragged(inputs[stays], input_offsets), Ragged(targets, target_offsets)
 
 
 def _span_numbers(mask: np.ndarray, texts: Ragged) -> tuple[np.ndarray, np.ndarray]:
@@ -177,21 +154,6 @@ def _span_numbers(mask: np.ndarray, texts: Ragged) -> tuple[np.ndarray, np.ndarr
     opens[texts.offsets[:-1]] = mask[texts.offsets[:-1]]
     opened = offsets_of(opens)
     return opens, opened[1:] - 1 - np.repeat(opened[texts.offsets[:-1]], texts.lengths)
-
-
-def _token_id(vocabulary: dict[str, int], token: str, option: str) -> int:
-    if token not in vocabulary:
-        raise ConfigError(
-            f"`ul2.{option}` needs the token {show(token)}. Add it to the tokenizer, or change the option."
-        )
-    return vocabulary[token]
-
-
-def _prefix_ids(tokenizer: Any, vocabulary: dict[str, int], config: UL2Config, denoiser: Any) -> list[int]:
-    prefix = _MODE_PREFIXES[config.mode_prefix][denoiser.kind] if denoiser.prefix is None else denoiser.prefix
-    if prefix and config.mode_prefix == "token":
-        return [_token_id(vocabulary, prefix, "mode_prefix")]
-    return Reference(tokenizer).ids([prefix])[0].tolist()
 
 
 def _word_starts(vocabulary: dict[str, int], special_ids: list[int]) -> np.ndarray:

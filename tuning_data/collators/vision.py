@@ -28,9 +28,7 @@ class VisionCollator:
             return batch
         marks = [self.processor.image_token * len(own) for own in images]
         output = self.processor(text=marks, images=images, padding=True, return_tensors="pt")
-        for name in output.keys() & {
-            "token_type_ids",
-            "mm_token_type_ids",
-        }:  # these follow the text, so they are ours to make
+        for name in output.keys() & {"token_type_ids", "mm_token_type_ids"}:
+            # These follow the text, so they are ours to make.
             batch[name] = torch.tensor(self.processor.create_mm_token_type_ids(batch["input_ids"]))
         return {**output, **batch}

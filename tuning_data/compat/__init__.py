@@ -14,6 +14,7 @@ from tuning_data.compat import axolotl, fms, llama_factory, qlora_pipe
 from tuning_data.compat.draft import Draft, Keys
 from tuning_data.config.recipe import MAX_RECIPE_BYTES, Recipe, overridden, read_keys
 from tuning_data.errors import ConfigError, printable
+from tuning_data.ranks import is_main_process
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def load_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe:
     """From a recipe, its `data` section alone, or another tool's config; as a mapping or in a file."""
     keys, notes = _translate(source)
     recipe = Recipe.parse(overridden(keys, overrides))
-    if notes and int(os.environ.get("RANK", 0)) <= 0:
+    if notes and is_main_process():
         logger.warning("\n- ".join(notes))
     return recipe
 

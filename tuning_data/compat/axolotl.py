@@ -62,10 +62,11 @@ def translate(theirs: Keys, draft: Draft) -> None:
         "micro_batch_size": "per_device_train_batch_size",
         "eval_batch_size": "per_device_eval_batch_size",
         "num_epochs": "num_train_epochs",
+        "lr_scheduler": "lr_scheduler_type",
+        "optimizer": "optim",
     }
-    renamed |= {"lr_scheduler": "lr_scheduler_type", "optimizer": "optim"} | (
-        {"rl_beta": "beta"} if draft.data["stage"] in ("dpo", "kto") else {}
-    )
+    if draft.data["stage"] in ("dpo", "kto"):
+        renamed["rl_beta"] = "beta"
     draft.carry_trainer_keys(theirs, **renamed)
     draft.data["seed"] = draft.training.get("seed")
     draft.training |= {"loss_type": "ipo"} if is_ipo else {}
@@ -118,9 +119,8 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
         draft.notes.append("`eot_tokens` is not needed: the template shows which token ends a turn.")
     special_tokens = theirs.section("special_tokens")
     special_tokens.drop("pad_token")  # padding is masked by position
-    if named := {
-        key: token for key in ("bos_token", "eos_token", "unk_token") if (token := special_tokens.take(key, str))
-    }:
+    tokens = {key: special_tokens.take(key, str) for key in ("bos_token", "eos_token", "unk_token")}
+    if named := {key: token for key, token in tokens.items() if token}:
         draft.notes.append(f"The tokenizer is not changed. Check that it has these already: {named}.")
     for key in special_tokens.rest():
         theirs.refuse(f"special_tokens.{key}", "Save a tokenizer that has it, and name that model.")

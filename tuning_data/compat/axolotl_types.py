@@ -86,9 +86,8 @@ def _conversation(theirs: Keys, kind: str) -> dict[str, Any]:
     elif trained != {"assistant"}:
         theirs.refuse("roles_to_train", "Train the assistant or every role, or flag messages with `train`.")
     theirs.only(train_on_eos="turn", train_on_eot="turn", drop_system_message=False, message_field_training_detail=None)
-    theirs.drop(
-        "split_thinking", "template_thinking_key", "conversation"
-    )  # the template shows where it wants reasoning
+    # The template shows where it wants reasoning.
+    theirs.drop("split_thinking", "template_thinking_key", "conversation")
     return entry
 
 

@@ -269,4 +269,4 @@ def _jinja(template: str, *, plain: bool = False) -> str:
         f"{{{{ {column(piece)} }}}}" if at % 2 else literal(piece) if plain else piece
         for at, piece in enumerate(pieces)
     )
-    return "{% set element = row %}" * ("element" in text and not plain) + text
+    return "{% set element = row %}" + text if "element" in text and not plain else text

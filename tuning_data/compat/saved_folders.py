@@ -13,15 +13,9 @@ from tuning_data.store.saved import MANIFEST_NAME
 logger = logging.getLogger(__name__)
 
 _SERVING_KEYS = {
-    "streaming",
-    "buffer_size",
-    "batch_tokens",
-    "seed",
-    "num_workers",
-    "cache_dir",
-    "on_bad_row",
-    "chat_template",
+    *("streaming", "buffer_size", "batch_tokens", "seed", "num_workers", "cache_dir", "on_bad_row", "chat_template"),
 }
+_STAGE_MARKS = {"chosen_input_ids": "rm", "kto_tags": "kto", "labels": "sft"}
 _EVAL_SPLITS = ("validation", "eval_dataset")
 
 
@@ -37,25 +31,13 @@ def with_foreign_folder(config: DataConfig) -> DataConfig:
         raise DataError(
             f"{folder} was written by another tool, and is never overwritten. Choose another `tokenized_path`."
         )
-    stage = (
-        "rm"
-        if "chosen_input_ids" in columns
-        else "kto"
-        if "kto_tags" in columns
-        else "sft"
-        if "labels" in columns
-        else "pt"
-    )
-    if stage == "kto" or (
-        "stage" in config.model_fields_set and config.stage not in (stage, "sft" if stage == "pt" else stage)
-    ):
+    stage = next((stage for column, stage in _STAGE_MARKS.items() if column in columns), "pt")
+    fitting = ("pt", "sft") if stage == "pt" else (stage,)
+    if stage == "kto" or ("stage" in config.model_fields_set and config.stage not in fitting):
         raise DataError(
             f"{folder} holds tokens of stage {stage}, and the recipe is for {config.stage}. "
             "Only pt, sft and rm train from tokens; for the others, remove `tokenized_path` to read the raw data."
         )
-    logger.warning(
-        "Opening %s, which another tool wrote: its tokenizer cannot be verified, and `datasets` is not read.", folder
-    )
     ids = [name for name in ("input_ids", "chosen_input_ids", "rejected_input_ids") if name in columns]
     longest = max(
         pc.max(pc.list_value_length(split.data.column(name))).as_py() or 2 for split in splits.values() for name in ids
@@ -72,6 +54,15 @@ def with_foreign_folder(config: DataConfig) -> DataConfig:
         "packing": stage == "sft" and _is_packed(splits[str(train)]),
     }
     keys["eval_datasets"] = [entry(split) for split in splits if split.startswith(_EVAL_SPLITS)]
+    if not keys["eval_datasets"]:
+        keys["eval_size"] = config.eval_size
+    unused = config.model_fields_set - {"tokenized_path", "stage"} - _SERVING_KEYS - ({"eval_size"} & keys.keys())
+    logger.warning(
+        "Opening %s, which another tool wrote. Its tokenizer cannot be verified, "
+        "and its rows are served as they are%s.",
+        folder,
+        f", whatever these say: {', '.join(sorted(unused))}" if unused else "",
+    )
     return DataConfig.parse(keys | {"datasets": [entry(str(train))]})
 
 

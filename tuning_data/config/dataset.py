@@ -126,8 +126,9 @@ class DatasetConfig(SharedOptions):
     @classmethod
     def _our_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
         columns = {COLUMN_ALIASES.get(ours, ours): theirs for ours, theirs in columns.items()}
-        for ours in columns.keys() - {*COLUMNS, *MESSAGE_KEYS}:
-            raise ValueError(f"{show(ours)} is not one of our names; write `ours: yours`. {suggest(ours, COLUMNS)}")
+        for ours in columns:
+            if ours not in (*COLUMNS, *MESSAGE_KEYS):
+                raise ValueError(f"{show(ours)} is not one of our names; write `ours: yours`. {suggest(ours, COLUMNS)}")
         return columns
 
     @field_validator("roles", mode="before")

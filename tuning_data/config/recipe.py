@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import field_validator
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
 
 from tuning_data.config.data import DataConfig
 from tuning_data.config.section import Section
@@ -16,6 +17,9 @@ from tuning_data.errors import ConfigError, show
 
 MAX_RECIPE_BYTES = 4 << 20
 MAX_RECIPE_VALUES = 200_000
+
+_NAMING_KEYS = "name", "subset", "split", "revision", "model_revision", "data_dir"
+_TAG = "tag:yaml.org,2002:"
 
 
 class Recipe(Section):
@@ -42,7 +46,11 @@ def overridden(keys: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, A
         path, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(f"Cannot read the override {show(override)}. Write it like data.max_length=4096.")
-        keys = _with_value(keys, path.split("."), _override_value(text), path)
+        steps, value = path.split("."), _override_value(text)
+        is_name = steps[-1] in _NAMING_KEYS and (
+            steps[0] == "model" or steps[-3:-2] in (["datasets"], ["eval_datasets"])
+        )
+        keys = _with_value(keys, steps, text if is_name and type(value) in (int, float) else value, path)
     return keys
 
 
@@ -69,13 +77,23 @@ def read_keys(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {str(key): value for key, value in keys.items()}
 
 
+class _Constructor(SafeConstructor):
+    """Dates stay text, and so do names that look like numbers, such as `subset: 2023.10` or `revision: 0123456`."""
+
+    yaml_constructors = SafeConstructor.yaml_constructors | {_TAG + "timestamp": SafeConstructor.construct_yaml_str}
+
+    def flatten_mapping(self, node: Any) -> Any:
+        if any(key.value in ("path", "model_name_or_path") for key, _ in node.value):
+            for key, value in node.value:
+                if key.value in _NAMING_KEYS and value.tag in (_TAG + "int", _TAG + "float"):
+                    value.tag = _TAG + "str"
+        return super().flatten_mapping(node)
+
+
 def _yaml() -> YAML:
     # YAML 1.2 reads `2e-5` as a number and `no` as a word, and this reader refuses a repeated key.
     yaml = YAML(typ="safe", pure=True)
-    yaml.constructor.yaml_constructors = {
-        **yaml.constructor.yaml_constructors,
-        "tag:yaml.org,2002:timestamp": type(yaml.constructor).construct_yaml_str,
-    }
+    yaml.Constructor = _Constructor
     return yaml
 
 

@@ -15,7 +15,10 @@ def from_segments(segments: list[Record]) -> Text:
     for segment, start in zip(segments, edges):
         if segment["label"] and segment["text"]:
             stop = start + len(segment["text"])
-            spans[len(spans) - (spans[-1:] == [start]) :] = [stop] if spans[-1:] == [start] else [start, stop]
+            if spans and spans[-1] == start:
+                spans[-1] = stop
+            else:
+                spans += start, stop
     return Text("".join(segment["text"] for segment in segments), spans)
 
 

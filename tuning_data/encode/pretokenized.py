@@ -35,11 +35,8 @@ def documents(record: Record, vocabulary_size: int) -> list[Tokens]:
             f"`seq_lengths` must add up to the {len(ids)} values of `input_ids`, but is {show(lengths.tolist())}."
         )
 
-    trained = np.ones(len(ids), bool)
-    if "labels" in columns:
-        trained = columns["labels"] != IGNORE
-    for name in () if "labels" in columns else columns.keys() & {"completion_mask", "assistant_masks"}:
-        trained &= columns[name] != 0
+    masks = [columns[name] != 0 for name in ("completion_mask", "assistant_masks") if name in columns]
+    trained = columns["labels"] != IGNORE if "labels" in columns else np.all([np.ones(len(ids), bool), *masks], axis=0)
     attended = columns.get("attention_mask", np.ones(len(ids), np.int64))  # above 1, it numbers a pack's documents
     if "labels" in columns and len(odd := np.flatnonzero(trained & (attended != 0) & (columns["labels"] != ids))):
         raise BadRow(
@@ -47,17 +44,15 @@ def documents(record: Record, vocabulary_size: int) -> list[Tokens]:
             f"Labels must be unshifted: each is its token's id, or {IGNORE}."
         )
     edges = np.union1d(offsets_of(lengths), np.flatnonzero(np.diff(attended)) + 1)
-    edges = np.union1d(
-        edges, np.flatnonzero(columns["position_ids"] == 0) if "position_ids" in columns else edges
-    ).tolist()
-    return [
-        Tokens(
-            ids[start:stop].tolist(), np.flatnonzero(np.diff(trained[start:stop], prepend=False, append=False)).tolist()
-        )
-        for start, stop in pairwise(edges)
-        if attended[start]
-        and (stop - start == len(ids) or trained[start:stop].any())  # a pack's padding may be attended
-    ]
+    if "position_ids" in columns:
+        edges = np.union1d(edges, np.flatnonzero(columns["position_ids"] == 0))
+    found = []
+    for start, stop in pairwise(edges.tolist()):
+        own = trained[start:stop]
+        if attended[start] and (len(own) == len(ids) or own.any()):  # a pack's padding may be attended
+            spans = np.flatnonzero(np.diff(own, prepend=False, append=False))
+            found.append(Tokens(ids[start:stop].tolist(), spans.tolist()))
+    return found
 
 
 def _integers(values: Any, name: str) -> np.ndarray:

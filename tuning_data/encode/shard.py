@@ -10,20 +10,19 @@ import xxhash
 
 from tuning_data.config import DatasetConfig, Stage
 from tuning_data.encode.images import images_unchanged, processor_digest
-from tuning_data.encode.stages import Dropped, Examples, StageEncoder
+from tuning_data.encode.stages import encoder_of
+from tuning_data.encode.stages.base import Dropped
 from tuning_data.encode.template import RendererDisagrees
 from tuning_data.encode.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.hashing import digest
 from tuning_data.read.formats import RecordReader
-from tuning_data.read.handlers import Handler
+from tuning_data.read.handlers import Handler, HandlerTrouble
 from tuning_data.read.shards import Record, Shard
+from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, Rejection
 from tuning_data.store.cache import CACHE_VERSION
 from tuning_data.store.ragged import Ragged, offsets_of
-
-BAD_ROW = "bad row"
-NOTHING_TO_TRAIN = "nothing to train"
 
 # Every other option is part of the cache key. These say where rows come from, or only plan over their tokens.
 _NOT_IN_KEY = {
@@ -53,7 +52,9 @@ class ShardEncoder:
         self.template = template
         self.handlers = handlers
         self.config = config.model_copy(update={"path": config.paths, "handlers": []})  # rows and code stay behind
-        self.stage = StageEncoder(texts.reference, template, self.config, stage, encoder_decoder, processor)
+        self.stage = encoder_of(stage, encoder_decoder=encoder_decoder)(
+            texts.reference, template, self.config, processor
+        )
         self._processor = processor
         self._reader = RecordReader(self.config, stage, takes_images=processor is not None)
         self._purpose = stage, encoder_decoder
@@ -73,7 +74,9 @@ class ShardEncoder:
         return digest(CACHE_VERSION, self._purpose, options, handlers, tokenizer, self.template, self._today())
 
     def is_current(self, cached: Callable[[], EncodedShard]) -> bool:
-        """Images are files of their own, which a shard's digest does not cover."""
+        """A shard's digest covers neither its images, which are files of their own, nor a handler's bad moment."""
+        if self.handlers and any(rejection.may_pass for rejection in cached().rejections):
+            return False
         return self._processor is None or images_unchanged(cached())
 
     def _today(self) -> str:
@@ -98,31 +101,32 @@ class ShardEncoder:
         counts = [0] * len(raw_rows)
         records: dict[int, bytes] = {}
         rejections = []
-        if "chats" in vars(self.stage):
-            self.stage.chats.renderer.check_next()
+        stage, parse = self.stage, shard.codec.parse
+        stage.start_shard()
         for row, (_, raw) in enumerate(raw_rows):
             try:
-                record = self._record(shard.codec.parse(raw))
-                keys[row] = _key(record)
-                if self._purpose[0] == "prompt":  # its other columns do not make it another prompt
-                    keys[row] = _key(record["prompt"])
+                record, remarks = self._reader.read(self._handled(parse(raw)) if self.handlers else parse(raw))
+                keys[row] = xxhash.xxh3_64_intdigest(_json(stage.identity(record)))
                 if wanted and not wanted(keys[row]):
                     continue
-                examples = self._examples(record)
+                examples = stage.encode(record)
+                if not examples.sequences:
+                    raise Dropped(NOTHING_TO_TRAIN)
+                if examples.records:
+                    records.update(enumerate(list(map(_json, examples.records)), len(sequences) // stage.width))
             except Dropped as reason:
                 rejections.append(Rejection(row, str(reason)))
             except BadRow as error:
-                rejections.append(Rejection(row, BAD_ROW, str(error).encode(errors="backslashreplace").decode()))
+                message = str(error).encode(errors="backslashreplace").decode()
+                rejections.append(Rejection(row, BAD_ROW, message, isinstance(error, HandlerTrouble)))
             else:
-                for example, served in enumerate(examples.records, len(sequences) // self.stage.width):
-                    records[example] = _to_json(served)
                 sequences += examples.sequences
-                counts[row], traits[row] = len(examples.sequences), examples.traits
-        example_rows = np.repeat(np.arange(len(raw_rows), dtype=np.int32), np.array(counts, int) // self.stage.width)
+                counts[row], traits[row] = len(examples.sequences), examples.traits | remarks
+        example_rows = np.repeat(np.arange(len(raw_rows), dtype=np.int32), np.array(counts, int) // stage.width)
         sizes = np.zeros(len(example_rows), np.int64)
         sizes[list(records)] = list(map(len, records.values()))
         return EncodedShard(
-            self.stage.finish(self.texts.encode(sequences)),
+            stage.finish(self.texts.encode(sequences)),
             example_rows,
             Ragged(np.frombuffer(b"".join(records.values()), np.uint8), offsets_of(sizes)),
             np.array([line for line, _ in raw_rows], np.int32),
@@ -131,23 +135,17 @@ class ShardEncoder:
             rejections,
         )
 
-    def _record(self, row: Record) -> Record:
+    def _handled(self, row: Record) -> Record:
         for handler in self.handlers:
             if (handled := handler(row, self.texts.reference.tokenizer)) is None:
                 raise Dropped(f"handler {handler.name}")
             row = handled
-        return self._reader.read(row)
-
-    def _examples(self, record: Record) -> Examples:
-        examples = self.stage.encode(record)
-        if not examples.sequences:
-            raise Dropped(NOTHING_TO_TRAIN)
-        return examples
+        return row
 
 
-def _key(record: Record) -> int:
+def _json(value: Any) -> bytes:
     try:
-        return xxhash.xxh3_64_intdigest(_to_json(record))
+        return _to_json(value)
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
         raise BadRow(

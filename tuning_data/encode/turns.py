@@ -98,9 +98,8 @@ class Turns:
         if shared.strip():  # the conversation's end adds something, such as EOS or the next header
             closer = self._through_first_tag(shared)
             return closer, closer
-        return self._through_first_tag(between) if self._tag.match(between.lstrip()) else "", self._through_first_tag(
-            at_end
-        )
+        earlier = self._through_first_tag(between) if self._tag.match(between.lstrip()) else ""
+        return earlier, self._through_first_tag(at_end)
 
     def _through_eos(self, text: str) -> str:
         return text[: text.index(self._eos) + len(self._eos)] if self._eos and self._eos in text else text

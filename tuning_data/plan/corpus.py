@@ -16,6 +16,11 @@ _NOTES = {
     Trait.REASONING_MOVED: "with reasoning moved to where the template reads it, or removed by `reasoning: drop`",
     Trait.NO_END_TOKEN: "with a reply that the template ends with no token",
     Trait.TOOLS_NOT_SHOWN: "with `tools` that the template does not show; describe them in the system prompt",
+    Trait.COLUMN_UNREAD: (
+        "with a `system`, `prompt`, `context`, `query` or `documents` that is not part of what is trained; "
+        "map it under `columns`, or set it to null there"
+    ),
+    Trait.JUDGED_BAD: "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`",
 }
 
 
@@ -86,6 +91,12 @@ class Corpus:
         rows = self.rows_of(sequences)
         self._is_served[rows] = True
         self._is_held_out[rows] |= for_evaluation
+
+    def note_held_out(self, keys: frozenset[int]) -> None:
+        """For a stream, which passes over the rows that were set aside for evaluation before it began."""
+        if keys:
+            rows = [row for row, key in enumerate(self.keys.tolist()) if key in keys]
+            self._is_served[rows] = self._is_held_out[rows] = True
 
     def report(self) -> DatasetReport:
         served = self._is_served

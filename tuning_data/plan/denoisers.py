@@ -23,6 +23,11 @@ class Limits:
     targets: float = np.inf
     total: float = np.inf
 
+    @classmethod
+    def of(cls, config: UL2Config, sentinels: int, max_length: int | None, *, encoder_decoder: bool) -> "Limits":
+        longest = max_length or np.inf
+        return cls(sentinels, longest, config.max_target_length or longest, np.inf if encoder_decoder else longest)
+
 
 class Task:
     """A denoiser, with its span lengths tabulated."""

@@ -27,10 +27,11 @@ def plan_run(shaper: Shaper, training: list[Corpus], evaluation: list[Corpus]) -
     config = shaper.config
     examples = {corpus: _chosen(shaper, corpus) for corpus in (*training, *evaluation)}
     held = {corpus: _hold_out(corpus, examples, config.seed) for corpus in training if corpus.config.eval_size}
-    held_keys = [corpus.keys[corpus.example_rows[part]] for corpus, part in held.items()]
-    for corpus in training if held else ():  # a copy in another dataset would leak just as well
-        leaks = np.isin(corpus.keys[corpus.example_rows[examples[corpus]]], np.concatenate(held_keys))
-        examples[corpus] = corpus.drop(examples[corpus], leaks, "copy of a held-out row")
+    if held:
+        held_keys = np.concatenate([corpus.keys[corpus.example_rows[part]] for corpus, part in held.items()])
+        for corpus in training:  # a copy in another dataset would leak just as well
+            leaks = np.isin(corpus.keys[corpus.example_rows[examples[corpus]]], held_keys)
+            examples[corpus] = corpus.drop(examples[corpus], leaks, "copy of a held-out row")
     plans = {corpus: _rows(shaper, corpus, examples.pop(corpus)) for corpus in (*training, *evaluation)}
 
     eval_plans = {
@@ -61,7 +62,7 @@ def _chosen(shaper: Shaper, corpus: Corpus) -> np.ndarray:
         examples = corpus.drop(examples, np.isin(corpus.example_rows[examples], copies), "duplicate")
     if corpus.config.subsample and corpus.config.subsample_by == "documents" and len(examples):
         rng = generator(shaper.config.seed, "subsample", corpus.name)
-        examples = _draw_rows(corpus, examples, corpus.config.subsample, rng, "subsample")
+        examples = _draw_rows(corpus, examples, rng, "subsample", times=corpus.config.subsample)
     return examples
 
 
@@ -82,8 +83,8 @@ def _hold_out(corpus: Corpus, examples: dict[Corpus, np.ndarray], seed: int) -> 
 def _rows(shaper: Shaper, corpus: Corpus, examples: np.ndarray) -> Plan:
     options, rng = corpus.config, generator(shaper.config.seed, "rows", corpus.name)
     examples = _some(corpus, examples)
-    if amount := options.num_samples or options.repeats:
-        examples = _draw_rows(corpus, examples, amount, rng, "not drawn")
+    if options.num_samples or options.repeats:
+        examples = _draw_rows(corpus, examples, rng, "not drawn", times=options.repeats or 1, count=options.num_samples)
     plan = shaper.rows(corpus, examples, rng)
     if options.subsample and options.subsample_by == "rows":
         corpus.note_loss(corpus.rows_of(plan.sequences), "subsample")
@@ -92,11 +93,17 @@ def _rows(shaper: Shaper, corpus: Corpus, examples: np.ndarray) -> Plan:
 
 
 def _draw_rows(
-    corpus: Corpus, examples: np.ndarray, amount: float, rng: np.random.Generator, reason: str
+    corpus: Corpus,
+    examples: np.ndarray,
+    rng: np.random.Generator,
+    reason: str,
+    *,
+    times: float,
+    count: int | None = None,
 ) -> np.ndarray:
-    """The examples of a count (an `int`) or a multiple of the rows."""
+    """The examples of `count` rows, or else of `times` as many as there are."""
     rows, counts = np.unique(corpus.example_rows[examples], return_counts=True)
-    drawn = draw(len(rows), amount if isinstance(amount, int) else max(int(len(rows) * amount + 1e-9), 1), rng)
+    drawn = draw(len(rows), count or max(int(len(rows) * times + 1e-9), 1), rng)
     corpus.note_loss(np.delete(rows, drawn), reason)
     return Ragged(examples, offsets_of(counts)).take(drawn).values
 
@@ -109,6 +116,8 @@ def _some(corpus: Corpus, examples: np.ndarray) -> np.ndarray:
 
 def nothing_left(name: str, report: DatasetReport) -> DataError:
     reasons = ", ".join(f"{count:,} as {reason!r}" for reason, count in report.dropped.items())
+    if report.rows_held_out:
+        return DataError(f"Dataset {name!r} has no row to train on but those held out. Lower `eval_size`.")
     if not reasons:
         return DataError(f"Dataset {name!r} is empty: it has no rows. Check its `path`.")
     remedy = "Raise `max_length`" if "max_length" in reasons else "Check its rows, handlers and `train_on`"
@@ -140,9 +149,7 @@ def _mixed(shaper: Shaper, plans: dict[Corpus, Plan], report: Report) -> Plan:
         corpus.note_served(plan.sequences)
         own = report.datasets[corpus.name] = _report(corpus, plan)
         own.repeats = _repeats(corpus, plan)
-        spent[corpus.name] = {"rows": len(plan), "tokens": own.tokens, "trained_tokens": own.trained_tokens}[
-            config.mix_by
-        ]
+        spent[corpus.name] = len(plan) if config.mix_by == "rows" else getattr(own, config.mix_by)
     for name, own in report.datasets.items():
         own.share = spent[name] / sum(spent.values())
     del plan

@@ -36,12 +36,14 @@ class Lottery:
 class KeyFilter:
     """Chooses rows one at a time, where there is no whole dataset to choose from."""
 
-    bands: tuple[tuple[Lottery, float, float], ...] = ()
-    excluded: frozenset[int] = frozenset()
+    lottery: Lottery
+    share: float
+    held_out: frozenset[int] = frozenset()
 
     def __call__(self, key: int) -> bool:
-        tickets = ((low, lottery.tickets(np.array([key], np.uint64))[0], high) for lottery, low, high in self.bands)
-        return key not in self.excluded and all(low <= ticket < high for low, ticket, high in tickets)
+        if key in self.held_out:
+            return False
+        return self.share >= 1 or self.lottery.tickets(np.array([key], np.uint64))[0] < self.share
 
 
 def held_out(keys: np.ndarray, size: float, lottery: Lottery) -> np.ndarray:

@@ -11,6 +11,7 @@ from tuning_data.plan.cut import cut_lengths, join, split_each, trains_within
 from tuning_data.plan.denoisers import Mixture
 from tuning_data.plan.pack import best_fit
 from tuning_data.plan.rows import Plan
+from tuning_data.report import NOTHING_TO_TRAIN
 from tuning_data.store.block import Trait
 from tuning_data.store.ragged import Ragged
 
@@ -53,7 +54,7 @@ class Shaper:
         corpus.note_cut(examples, cut)
         was_cut = (lengths.max(axis=1) > options.max_length)[~teaches]
         lost_rows = corpus.example_rows[examples[~teaches]]
-        reason = "chosen equals rejected" if stage in ("rm", "dpo") else "nothing to train"
+        reason = "chosen equals rejected" if stage in ("rm", "dpo") else NOTHING_TO_TRAIN
         corpus.note_loss(lost_rows[~was_cut], reason)
         corpus.note_loss(lost_rows[was_cut], f"{reason} within max_length")
         return examples[teaches]

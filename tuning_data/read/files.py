@@ -1,6 +1,7 @@
 """A data file, wherever it lies and however it is compressed."""
 
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,6 +26,11 @@ _COMPRESSIONS = {**compressions, "gzip": "gzip", "zst": "zstd", "zstd": "zstd", 
 _BLOCK = 8 << 20
 
 
+def public_url(url: str) -> str:
+    """For messages and manifests: without a password, or a query that may hold a signature."""
+    return re.sub(r"(?<=://)[^/:@]*:[^/]*@", "", url.split("?")[0])
+
+
 @dataclass
 class File:
     url: str
@@ -37,8 +43,7 @@ class File:
 
     @property
     def name(self) -> str:
-        """For messages: a URL's query may hold a signature."""
-        return self.url if self.is_local else self.url.split("?")[0]
+        return self.url if self.is_local else public_url(self.url)
 
     @property
     def compression(self) -> str | None:

@@ -4,55 +4,28 @@ Records have TRL's columns: `text`; `messages`; `prompt` and `completion`, with 
 and `rejected`; `prompt` with whatever reward functions need; and also `segments`, or `input_ids` and `labels`.
 """
 
-import math
-import os
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from tuning_data.config import COLUMN_ALIASES, COLUMNS, MESSAGE_KEYS, DatasetConfig, Stage
+from tuning_data.config import DatasetConfig, Stage
+from tuning_data.config.section import listed
 from tuning_data.errors import BadRow, show
 from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, find_column, plain_name
 from tuning_data.read.images import gather_images
 from tuning_data.read.json_files import check_depth
 from tuning_data.read.messages import Message, MessageReader, read_tools
+from tuning_data.read.naming import ALPACA_ALIASES, Naming
+from tuning_data.read.preferences import as_margin, separated
 from tuning_data.read.shards import Record
+from tuning_data.store.block import Trait
 
-TOKEN_COLUMNS = (
-    "input_ids",
-    "labels",
-    "attention_mask",
-    "completion_mask",
-    "assistant_masks",
-    "seq_lengths",
-    "position_ids",
+_TOKEN_COLUMNS = (
+    *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", "position_ids"),
 )
-
-# The column that marks each format. A row is read by the first of these that it has and the stage can use.
-_MARKS = {
-    "pretokenized": "input_ids",
-    "messages": "messages",
-    "sharegpt": "messages",
-    "alpaca": "instruction",
-    "prompt_completion": "prompt",
-    "segments": "segments",
-    "text": "text",
-}
-# A row may lack these although `columns` maps them.
-_OPTIONAL = {
-    "input",
-    "history",
-    "system",
-    "tools",
-    "margin",
-    "images",
-    "videos",
-    "audios",
-    "chat_template_kwargs",
-    "documents",
-}
-_ALPACA_ALIASES = {"prompt": "instruction", "query": "input", "context": "input", "completion": "output"}
+# Columns that look like a part of the prompt, and that some layouts have no place for.
+_BESIDE_THE_PROMPT = frozenset({"system", "prompt", "context", "query", "documents"})
 
 
 class _DoesNotFit(Exception):
@@ -65,7 +38,8 @@ class RecordReader:
         self._config = config
         self._stage = stage
         self._messages = MessageReader(config.roles, config.columns)
-        self._names = lru_cache(maxsize=256)(self._find_names)
+        self._naming = Naming(config)
+        self._names = lru_cache(maxsize=256)(self._naming.pairs)
         self._builders: dict[str, Callable[[Record, Record], Record]] = {
             "pt": self._document,
             "sft": self._supervised,
@@ -76,18 +50,29 @@ class RecordReader:
             "ul2": self._document,
         }
 
-    def read(self, row: Record) -> Record:
+    def read(self, row: Record) -> tuple[Record, int]:
+        """The record, and the `Trait`s that reading found."""
         found = {ours: row[theirs] for ours, theirs in self._names(tuple(row)) if row[theirs] is not None}
         if found.get("videos") or found.get("audios"):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
+        self._messages.met_images = False
         try:
             record = self._builders[self._stage](found, row)
         except _DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
+        traits = self._traits(found, record) if len(found) > 1 else 0
         if self._takes_images or self._messages.met_images or found.get("images"):
-            self._messages.met_images = False
-            return self._with_images(record, found.get("images"))
-        return record
+            record = self._with_images(record, found.get("images"))
+        return record, traits
+
+    def _traits(self, found: Record, record: Record) -> int:
+        if "messages" not in record and "prompt" not in record:
+            return 0
+        beside = (found[name] for name in _BESIDE_THE_PROMPT.intersection(found))
+        texts = [text for value in beside for text in listed(value) if isinstance(text, str) and text.strip()]
+        traits = 0 if all(_holds(record, text.strip()) for text in texts) else Trait.COLUMN_UNREAD
+        is_guessed = self._stage == "sft" and self._config.format == "auto"
+        return traits | (Trait.JUDGED_BAD if is_guessed and str(found.get("label")) in ("0", "0.0") else 0)
 
     def _with_images(self, record: Record, column: Any) -> Record:
         lists = [
@@ -113,26 +98,6 @@ class RecordReader:
             | ({"images": images} if images else {})
         )
 
-    def _find_names(self, columns: tuple[str, ...]) -> list[tuple[str, str]]:
-        """Pairs of our name and the row's, for the columns that the format reads."""
-        given = {ours: theirs for ours, theirs in self._config.columns.items() if ours not in MESSAGE_KEYS}
-        mapped = {ours: theirs for ours, theirs in given.items() if theirs}
-        names = {ours: name for ours, theirs in mapped.items() if (name := find_column(columns, theirs))}
-        if missing := [theirs for ours, theirs in mapped.items() if ours not in names and ours not in _OPTIONAL]:
-            raise BadRow(f"`columns` names {show(missing[0])}, but the row has {show(list(columns))}.")
-        rest = [column for column in columns if column not in names.values()]
-        for spelling in (*COLUMNS, *COLUMN_ALIASES, "query", "context"):
-            if (ours := COLUMN_ALIASES.get(spelling, spelling)) not in names and (name := find_column(rest, spelling)):
-                names[ours] = name
-        chosen = [_MARKS[self._config.format]] if self._config.format in _MARKS else mapped.keys() & _MARKS.values()
-        if "instruction" in (chosen or names.keys() - (given.keys() - mapped.keys())):
-            for alias, ours in _ALPACA_ALIASES.items():
-                if alias in names and (ours not in names or (alias in mapped and ours not in mapped)):
-                    names[ours] = names.pop(alias)
-        hidden = (set(_MARKS.values()) - set(chosen) if chosen else set()) | (given.keys() - mapped.keys())
-        hidden |= {"query", "context"} if "input" in hidden else set()
-        return [(ours, theirs) for ours, theirs in names.items() if ours not in hidden]
-
     def _misfit(self, found: Record, row: Record) -> str:
         fitting = []
         for stage, build in self._builders.items():
@@ -153,7 +118,7 @@ class RecordReader:
 
     def _document(self, found: Record, row: Record) -> Record:
         if "input_ids" in found:
-            return {name: as_structure(found[name], list, f"`{name}`") for name in TOKEN_COLUMNS if name in found}
+            return {name: as_structure(found[name], list, f"`{name}`") for name in _TOKEN_COLUMNS if name in found}
         if "text" in found:
             return {"text": as_text(found["text"], "`text`")}
         raise _DoesNotFit
@@ -167,44 +132,37 @@ class RecordReader:
         if record is None:
             if found.keys() & {"instruction", "prompt", "chosen"}:  # its `text` would be a part taken for the whole
                 raise _DoesNotFit
-            return self._document(found, row)
+            return self._whole_text(found, row)
         # Judged data holds replies to avoid, so it is read as plain conversations only by an explicit `format`.
-        if "label" in found and self._config.format == "auto" and plain_name(found["label"]) in ("true", "false"):
+        if "label" in found and self._config.format == "auto" and _is_judgement(found["label"], row):
             raise _DoesNotFit
         if "chosen" in found and not _ends_with_reply(record.get("messages", [])):
             raise _DoesNotFit
         return self._with_context(record, found)
+
+    def _whole_text(self, found: Record, row: Record) -> Record:
+        record = self._document(found, row)
+        reply = found.get("completion") or found.get("output")
+        is_guessed = self._config.format == "auto" and "text" not in self._config.columns
+        if is_guessed and isinstance(reply, str) and reply.strip() not in record["text"]:
+            raise BadRow(
+                "the row has a reply that is not in its `text`, and would be lost. "
+                "Set `columns: {prompt: text}` to train it, or `format: text` to train the text alone."
+            )
+        return record
 
     def _reward_pair(self, found: Record, row: Record) -> Record:
         if "chosen_ids" in found and "rejected_ids" in found:
             record = {name: as_structure(found[name], list, f"`{name}`") for name in ("chosen_ids", "rejected_ids")}
         else:
             record = self._pair(found, row)
-        return record | ({"margin": _margin(found["margin"])} if found.get("margin", "") != "" else {})
+        return record | ({"margin": as_margin(found["margin"])} if found.get("margin", "") != "" else {})
 
     def _pair(self, found: Record, row: Record) -> Record:
         if "chosen" not in found or "rejected" not in found:
             raise _DoesNotFit
         chosen, rejected = (self._text_or_messages(found[name], f"`{name}`") for name in ("chosen", "rejected"))
-        if type(chosen) is not type(rejected):
-            raise BadRow("`chosen` and `rejected` must both be text or both be messages.")
-        prompt, earlier = self._prompt(found), list[Message]()
-        opening = chosen[0] if isinstance(chosen, list) and chosen else {"role": "assistant"}
-        if isinstance(prompt, list) and opening in prompt and opening["role"] != "assistant":  # the sides repeat it
-            earlier, prompt = prompt[: prompt.index(opening)], None
-        elif opening["role"] == "system" or (opening["role"] == "user" and isinstance(prompt, str)):
-            prompt = None
-        if prompt is None:
-            shared = _shared_start(chosen, rejected)
-            prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-            if isinstance(prompt, list):
-                prompt = earlier + prompt
-            elif not prompt.strip() or any(find_column(row, name) for name in ("question", "query", "input")):
-                raise BadRow(
-                    f"the row has no `prompt`; its columns are {show(list(row))}. Map it, as in `columns: "
-                    f"{{prompt: question}}`."
-                )
-        return self._with_context(_same_kind(prompt=prompt, chosen=chosen, rejected=rejected), found)
+        return self._with_context(_same_kind(**separated(self._prompt(found), chosen, rejected, row)), found)
 
     def _judged(self, found: Record, row: Record) -> Record:
         if "chosen" in found:
@@ -223,7 +181,8 @@ class RecordReader:
         if prompt is None:
             raise _DoesNotFit
         read = {"messages", "instruction", "input", "history", "prompt", "system", "tools", "chat_template_kwargs"}
-        used = {theirs for ours, theirs in self._names(tuple(row)) if ours in read}
+        used: set[str | None] = {theirs for ours, theirs in self._names(tuple(row)) if ours in read}
+        used |= {find_column(row, name) for name in self._naming.unread & {"tools", "chat_template_kwargs"}}
         extras = {name: value for name, value in row.items() if name not in used and name != "prompt"}
         check_depth(extras)
         if _ends_with_reply(prompt):
@@ -234,10 +193,14 @@ class RecordReader:
     def _exchange(self, found: Record) -> Record | None:
         """`messages`, or `prompt` and `completion`, where the row has both sides."""
         if "messages" in found:
-            return {"messages": self._messages.read(found["messages"], "the conversation")}
+            messages = self._messages.read(found["messages"], "the conversation")
+            if len(found) > 1 and not _ends_with_reply(messages):  # the last reply may have a column of its own
+                reply = found.get("completion") or found.get("output")
+                messages += [{"role": "assistant", "content": reply}] if isinstance(reply, str) else []
+            return {"messages": messages}
         if "instruction" in found and "output" in found:
-            reply = {"role": "assistant", "content": as_text(found["output"], "`output`")}
-            return {"messages": [*_alpaca_prompt(found), reply]}
+            answer = {"role": "assistant", "content": as_text(found["output"], "`output`")}
+            return {"messages": [*_alpaca_prompt(found), answer]}
         if "prompt" in found and "completion" in found:
             return _same_kind(
                 **{name: self._text_or_messages(found[name], f"`{name}`") for name in ("prompt", "completion")}
@@ -289,10 +252,10 @@ class RecordReader:
         if "instruction" not in found:
             is_guessed = "prompt" in found and "prompt" not in self._config.columns
             names += ["history", "input", "query", "context"] if is_guessed else ["history"]
-        for name in filter(found.get, names):
+        if name := next(filter(found.get, names), None):
             raise BadRow(
                 f"`{name}` would be lost beside `{lead}`. Set `format: alpaca` to make a conversation that uses it, "
-                f"or `columns: {{{_ALPACA_ALIASES.get(name, name)}: null}}` to leave it unread."
+                f"or `columns: {{{ALPACA_ALIASES.get(name, name)}: null}}` to leave it unread."
             )
 
 
@@ -319,13 +282,17 @@ def _same_kind(**fields: Any) -> Record:
     }
 
 
-def _shared_start(chosen: Any, rejected: Any) -> int:
-    """The length of an implicit prompt. It leaves each side a reply, and ends text before a word's space."""
-    if isinstance(chosen, str):
-        shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are not paths
-        return max(shared.rfind(" "), shared.rfind("\n") + 1)
-    limit = max(min(len(chosen), len(rejected)) - 1, 0)
-    return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
+def _holds(value: Any, text: str) -> bool:
+    if isinstance(value, str):
+        return text in value
+    return isinstance(value, dict | list) and any(
+        _holds(item, text) for item in (value.values() if isinstance(value, dict) else value)
+    )
+
+
+def _is_judgement(label: Any, row: Record) -> bool:
+    """A `label` of 0 or 1 may as well be a class."""
+    return plain_name(label) in ("true", "false") or find_column(row, "kto_tag") is not None
 
 
 def _ends_with_reply(messages: Any) -> bool:
@@ -336,12 +303,3 @@ def _segment(item: Any) -> Record:
     if not isinstance(item, dict) or not {"text", "label"} <= item.keys():
         raise BadRow(f"each segment needs `text` and `label`, but one is {show(item)}.")
     return {"text": as_text(item["text"], "a segment's `text`"), "label": as_flag(item["label"], "a segment's `label`")}
-
-
-def _margin(value: Any) -> float:
-    try:
-        if math.isfinite(float(value)):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise BadRow(f"`margin` must be a number such as 0.5, not {show(value)}.")

@@ -17,6 +17,11 @@ from tuning_data.read.shards import Record
 HandlerFunction = TypeVar("HandlerFunction", bound=Callable[..., Record | None])
 
 _registry: dict[str, Callable[..., Record | None]] = {}
+_FAULTS_OF_A_ROW = BadRow, LookupError, ValueError, TypeError, AttributeError, ArithmeticError, jinja2.TemplateError
+
+
+class HandlerTrouble(BadRow):
+    """A failure that the row may not be to blame for, as when a service that the handler calls is down."""
 
 
 @overload
@@ -70,14 +75,20 @@ class Handler:
         return cls(name, function, arguments, takes_tokenizer)
 
     def digest(self) -> str:
-        return code_digest(self.function, self.arguments)
+        """Our own handlers count by name, so that a saved folder outlives an upgrade or a move to another Python."""
+        is_ours = getattr(self.function, "__module__", None) == __name__
+        return code_digest(self.name if is_ours else self.function, self.arguments)
+
+    def is_stored_as(self, stored: str) -> bool:
+        return stored == self.digest() or stored == code_digest(self.function, self.arguments, as_first_released=True)
 
     def __call__(self, row: Record, tokenizer: Any) -> Record | None:
         try:
             result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))
         except Exception as error:
             cause = error if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
-            raise BadRow(
+            kind = BadRow if isinstance(error, _FAULTS_OF_A_ROW) else HandlerTrouble
+            raise kind(
                 f"handler {self.name!r} failed: {str(cause).rstrip('.')}. Mend the row or the handler."
             ) from error
         if not isinstance(result, dict | None):

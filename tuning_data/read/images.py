@@ -50,9 +50,14 @@ def gather_images(messages: list[Message], column: Any, media_dir: str | None) -
 def _parts(content: Any) -> list[dict[str, Any]]:
     parts = []
     for part in [{"text": content}] if isinstance(content, str) else content or ():
-        for at, text in enumerate(part["text"].split(IMAGE_MARK) if "text" in part else ()):
-            parts += [{"type": "image"}] * bool(at) + [{"type": "text", "text": text}] * bool(text)
-        parts += [] if "text" in part else [part]
+        if "text" not in part:
+            parts.append(part)
+            continue
+        for at, text in enumerate(part["text"].split(IMAGE_MARK)):
+            if at:
+                parts.append({"type": "image"})
+            if text:
+                parts.append({"type": "text", "text": text})
     return parts
 
 

@@ -7,9 +7,11 @@ mapping) and `train`. Other keys pass through to the template.
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from tuning_data.config import MESSAGE_KEYS
+from tuning_data.config.dataset import ROLES
 from tuning_data.errors import BadRow, show
 from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, plain_name
 from tuning_data.read.json_files import check_depth, parse_json
@@ -17,7 +19,7 @@ from tuning_data.read.json_files import check_depth, parse_json
 Message = dict[str, Any]
 
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function_call")},
+    **{role: role for role in ROLES},
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
@@ -25,6 +27,7 @@ _ROLES = {
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _OWN_KEYS = {"role", "content", "tool_calls", "function_call", "train", "weight", *_REASONING_KEYS}
+_SPELLINGS = {"reasoning_content": _REASONING_KEYS, "train": ("train", "weight")}
 _THINKING_BLOCK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
@@ -35,6 +38,8 @@ class MessageReader:
         self.met_images = False  # saves a second look at every message of every row
         self._keys = {"from": "role", "value": "content"}
         self._keys |= {plain_name(columns[ours]): ours for ours in MESSAGE_KEYS if columns.get(ours)}
+        unread = (ours for ours in _SPELLINGS if ours in columns and not columns[ours])
+        self._unread = {spelling for ours in unread for spelling in _SPELLINGS[ours]}
 
     def read(self, value: Any, what: str) -> list[Message]:
         if type(value) is not list:
@@ -54,13 +59,14 @@ class MessageReader:
         return messages
 
     def _message(self, raw: Any, what: str) -> Message:
-        if not isinstance(raw, Mapping):
+        if not isinstance(raw, dict | Mapping):
             raise BadRow(f"{what} must have a role and content, but is {show(raw)}.")
         check_depth(raw)
         fields = {}
         for key, value in raw.items():
-            name = self._keys.get(plain_name(key), plain_name(key))
-            if value is not None:
+            name = key if key in _OWN_KEYS else plain_name(key)
+            name = self._keys.get(name, name)
+            if value is not None and name not in self._unread:
                 fields[name if name in _OWN_KEYS else key] = value
         if fields.get("refusal") and not fields.get("content"):
             fields["content"] = fields.pop("refusal")
@@ -95,10 +101,17 @@ class MessageReader:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
+    return _tools_in_text(value) if isinstance(value, str) and len(value) < 50_000 else _tools(value)
+
+
+def _tools(value: Any) -> list[dict[str, Any]]:
     tools = [as_nested(tool, dict, "a tool") for tool in as_structure(value, list, "`tools`")]
     return [
         {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool for tool in tools
     ]
+
+
+_tools_in_text = lru_cache(maxsize=256)(_tools)  # many rows offer the same tools
 
 
 def _content(value: Any, role: str, what: str) -> Message:

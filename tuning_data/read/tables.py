@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,29 +20,36 @@ from tuning_data.store.megatron import Stretch
 
 _BATCH_ROWS = 256
 _PART_ROWS = 16384
+_FREE_FORM = ("arguments", "parameters", "tools", "functions")
+_ALTERED = rf"arrow\.json|({'|'.join(_FREE_FORM)}): .*struct"
 
 
 class ArrowRows:
     def split(self, payload: bytes) -> list[tuple[int, Any]]:
         table = pa.ipc.open_stream(payload).read_all()
-        json_columns = [column for column in table.schema if "arrow.json" in str(column.type)]
-        return [(0, (row, json_columns)) for row in table.to_pylist()]
+        altered = [column for column in table.schema if re.search(_ALTERED, f"{column.name}: {column.type}")]
+        return [(0, (row, altered)) for row in table.to_pylist()]
 
     def parse(self, raw: tuple[Record, list[pa.Field]]) -> Record:
-        row, json_columns = raw
-        return row | {column.name: _parse_json_fields(row[column.name], column.type) for column in json_columns}
+        row, altered = raw
+        return row | {column.name: _as_written(row[column.name], column) for column in altered}
 
 
-def _parse_json_fields(value: Any, kind: pa.DataType) -> Any:
-    """`datasets` stores values of mixed shape as JSON text, marked by their Arrow type."""
+def _as_written(value: Any, field: pa.Field, is_free_form: bool = False) -> Any:
+    """Undo what Arrow does to values of mixed shape.
+
+    `datasets` stores them as JSON text. Other writers give each row the keys of all rows, with null for those it lacks.
+    """
+    kind, is_free_form = field.type, is_free_form or field.name in _FREE_FORM
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
         return parse_json(value)
     if pa.types.is_struct(kind):
-        return {child.name: _parse_json_fields(value[child.name], child.type) for child in kind}
+        present = [child for child in kind if not (is_free_form and value[child.name] is None)]
+        return {child.name: _as_written(value[child.name], child, is_free_form) for child in present}
     if isinstance(value, list) and not pa.types.is_map(kind):
-        return [_parse_json_fields(item, kind.value_type) for item in value]
+        return [_as_written(item, kind.value_field, is_free_form) for item in value]
     return value
 
 

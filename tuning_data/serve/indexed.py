@@ -73,8 +73,10 @@ class LazyTable(InMemoryTable):
 
     def _gather(self, indices: np.ndarray) -> Iterator[pa.RecordBatch]:
         """In batches that suit the processor's cache and Arrow's 32-bit offsets."""
+        if not len(indices):
+            return
         batch_numbers = np.cumsum(self.rows.lengths[indices]) // _BATCH_TOKENS
-        for part in np.split(indices, np.flatnonzero(np.diff(batch_numbers)) + 1) if len(indices) else ():
+        for part in np.split(indices, np.flatnonzero(np.diff(batch_numbers)) + 1):
             columns = self.rows.take(part, self.column_names)
             yield pa.record_batch([columns[name] for name in self.column_names], schema=self._schema)
 

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler, get_worker_in
 
 from tuning_data.errors import ConfigError
 from tuning_data.plan.sample import generator
+from tuning_data.serve.lanes import Lane
 from tuning_data.serve.resume import LanePosition, Layout, Position, from_all_ranks
-from tuning_data.serve.stream import Lane, Stream
+from tuning_data.serve.stream import Stream
 from tuning_data.store.block import IGNORE
 
 Collator = Callable[[list[dict[str, Any]]], Any]

@@ -1,7 +1,8 @@
 """Prepared rows as the datasets, collator and callbacks that a trainer or a loop takes."""
 
+import copy
 import uuid
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,46 +10,57 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from tuning_data.collators import PackedCollator, PaddedCollator, PairwiseCollator
+from tuning_data.collators import PackedCollator, PaddedCollator, PairwiseCollator, UL2Collator, VisionCollator
 from tuning_data.config import DataConfig
 from tuning_data.errors import ConfigError
 from tuning_data.plan.pack import best_fit, padded_batches
 from tuning_data.report import Report
+from tuning_data.serve.built import Built
 from tuning_data.serve.indexed import as_dataset
 from tuning_data.serve.isolation import why_packs_leak
+from tuning_data.serve.iterable import endless_dataset, one_pass_dataset
 from tuning_data.serve.loaders import EpochSampler, StreamLoader
 from tuning_data.serve.resume import SEEKS_INSTEAD, EndlessReader, Layout, StreamCallback
 from tuning_data.serve.rows import BatchRows, MeasuredRows, NoiseKeyedRows, Rows, sealed
-from tuning_data.serve.stream import Stream, endless_dataset
+from tuning_data.serve.stream import Stream
 from tuning_data.serve.trainers import SFT_DEFAULT_LENGTH, TOKEN_STAGES, Settings
 
 _EVALUATION_EPOCH = 2**26  # fixed, and one that training never reaches
 
 
-@dataclass
 class Prepared:
-    """`config` is the one that the rows were made with. `own_collator` replaces the one that it implies."""
-
-    config: DataConfig
-    train: Rows | Stream
-    evaluation: dict[str, Rows]
-    counted: Report
-    pad_token_id: int
-    own_collator: Any = None
-    _epoch: Any = field(default_factory=lambda: torch.zeros((), dtype=torch.int64))
+    def __init__(self, built: Built, tokenizer: Any, processor: Any) -> None:
+        self.config, self.train, self.evaluation = built.config, built.train, built.evaluation
+        self._built, self._tokenizer, self._processor = built, tokenizer, processor
+        self._epoch = torch.zeros((), dtype=torch.int64)
+        # Any id would do, since padding is masked by position.
+        self.pad_token_id = next(
+            each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if each is not None
+        )
+        if not isinstance(self.train, Stream) and "images" in self.train.features and processor is None:
+            raise ConfigError(
+                "The rows have images. Pass the model's processor, as in `DataModule(..., processor=processor)`."
+            )
 
     @property
     def report(self) -> Report:
         if not isinstance(self.train, Stream) or not (reports := self.train.journal.reports()):
-            return self.counted
-        measure = "rows_kept" if self.config.mix_by == "rows" else self.config.mix_by
-        for own in reports.values():
-            own.share = getattr(own, measure) / max(sum(getattr(each, measure) for each in reports.values()), 1)
-        return replace(self.counted, datasets=reports)
+            return self._built.report
+        spent = {
+            name: own.rows_kept - own.rows_held_out
+            if self.config.mix_by == "rows"
+            else getattr(own, self.config.mix_by)
+            for name, own in reports.items()
+        }
+        for name, own in reports.items():
+            own.share = spent[name] / max(sum(spent.values()), 1)
+        return replace(self._built.report, datasets=reports)
 
     @cached_property
     def train_dataset(self) -> Any:
-        return self.train.dataset() if isinstance(self.train, Stream) else self._dataset(self.train, self._epoch)
+        if isinstance(self.train, Stream):
+            return one_pass_dataset(self.train)
+        return self._dataset(self.train, self._epoch)
 
     @cached_property
     def eval_dataset(self) -> Any:
@@ -56,13 +68,19 @@ class Prepared:
 
     @cached_property
     def collator(self) -> Any:
-        if self.own_collator or self.config.stage not in TOKEN_STAGES:
-            return self.own_collator or list
-        if self.config.stage == "rm":
+        config = self.config
+        if config.stage not in TOKEN_STAGES:
+            return list
+        if config.stage == "ul2":
+            layout = {key: getattr(config, key) for key in ("max_length", "encoder_decoder", "seed")}
+            return UL2Collator(self._tokenizer, **layout, **dict(config.ul2))
+        if self._processor is not None and config.stage == "sft" and not (config.packs or config.batch_tokens):
+            return VisionCollator(self._processor, self.pad_token_id, config.media_dir)
+        if config.stage == "rm":
             return PairwiseCollator(self.pad_token_id)
         if self._isolates_packs:
             return PackedCollator(self.pad_token_id)
-        return PaddedCollator(self.pad_token_id, encoder_decoder=bool(self.config.encoder_decoder))
+        return PaddedCollator(self.pad_token_id, encoder_decoder=bool(config.encoder_decoder))
 
     @property
     def _isolates_packs(self) -> bool:
@@ -73,14 +91,13 @@ class Prepared:
 
     def trainer_kwargs(self, model: Any, args: Any) -> dict[str, Any]:
         config, settings = self.config, Settings(model, args)
+        _check_layout(model, config)
         leak = why_packs_leak(model) if self._isolates_packs or config.batch_tokens else None
         if leak and self._isolates_packs:
-            remedy = "`isolate_documents: false`, or " * (config.stage == "pt") + "`packing: false`"
+            remedy = "`isolate_documents: false`, or `packing: false`" if config.stage == "pt" else "`packing: false`"
             raise ConfigError(f"Packing is refused, as documents would leak into each other: {leak}. Set {remedy}.")
-        max_length = max((entry.max_length for entry in config.resolved()[0]), default=config.max_length)
-        settings.for_stage(
-            config, max_length, self.pad_token_id, None if isinstance(self.train, Stream) else len(self.train.lengths)
-        )
+        train_rows = None if isinstance(self.train, Stream) else len(self.train.lengths)
+        settings.for_stage(config, self._built.terms, self.pad_token_id, train_rows)
 
         # SFTTrainer turns plain arguments into its own, and then cuts rows at its default length.
         may_be_cut = config.stage in ("pt", "sft") and not (config.encoder_decoder or hasattr(args, "dataset_kwargs"))
@@ -107,6 +124,7 @@ class Prepared:
             "train_dataset": train,
             "eval_dataset": evaluation,
             "callbacks": callbacks,
+            "processing_class": self._processing_class(),
         }
         if config.stage in TOKEN_STAGES:
             kwargs["data_collator"] = (
@@ -114,6 +132,17 @@ class Prepared:
             )
         settings.log()
         return kwargs
+
+    def _processing_class(self) -> Any:
+        """A copy, wherever it must gain a template or a pad token, or the trainer would change it."""
+        original, template = self._processor or self._tokenizer, self._built.chat_template
+        changes_it = self.config.stage in ("rm", "dpo", "kto", "prompt")
+        if not (template or changes_it or self._tokenizer.pad_token_id is None):
+            return original
+        processing_class = copy.deepcopy(original)
+        processing_class.chat_template = template or original.chat_template
+        getattr(processing_class, "tokenizer", processing_class).pad_token_id = self.pad_token_id
+        return processing_class
 
     def train_dataloader(self, batch_size: int, **options: Any) -> Any:
         if isinstance(self.train, Stream):
@@ -146,7 +175,7 @@ class Prepared:
 
     def _in_token_batches(self, rows: Rows, *, flatten: bool) -> Rows:
         budget = self.config.batch_tokens or 0
-        if self.config.encoder_decoder or self.own_collator:
+        if self.config.encoder_decoder:
             raise ConfigError("`batch_tokens` serves text-only decoder models. Remove it.")
         return BatchRows(
             rows,
@@ -182,6 +211,16 @@ class _EpochCallback(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch.fill_(int(state.epoch or 0))
+
+
+def _check_layout(model: Any, config: DataConfig) -> None:
+    wanted = getattr(getattr(model, "config", None), "is_encoder_decoder", None)
+    if wanted is not None and wanted != bool(config.encoder_decoder):
+        kinds = {False: "a decoder-only", True: "an encoder-decoder"}
+        raise ConfigError(
+            f"The rows are laid out for {kinds[not wanted]} model, and this is {kinds[wanted]} one. "
+            f"Set `encoder_decoder: {str(wanted).lower()}`."
+        )
 
 
 def _one_or_many(named: dict[str, Any]) -> Any:

@@ -10,7 +10,8 @@ import torch
 from transformers import TrainerCallback
 
 from tuning_data.errors import ConfigError, DataError
-from tuning_data.serve.stream import Count, Lane, Mark, Stream
+from tuning_data.serve.lanes import Count, Lane, Mark
+from tuning_data.serve.stream import Stream
 
 STATE_VERSION = 1
 STATE_KEY = "tuning_data_stream"
@@ -40,10 +41,11 @@ class Position(msgspec.Struct):
     batches: Count = 0
     lanes: dict[int, LanePosition] = {}
     next_workers: dict[int, Count] = {}  # by rank
+    encoding: str = ""  # optional, as the first release did not store it
 
     @classmethod
     def start(cls, stream: Stream, layout: Layout) -> "Position":
-        return cls(STATE_VERSION, stream.fingerprint, layout)
+        return cls(STATE_VERSION, stream.fingerprint, layout, encoding=stream.encoding)
 
     def restored(self, saved: Any, afresh: str) -> "Position":
         """`saved`, if it suits this run. `afresh` tells the user how to go on without it."""
@@ -66,6 +68,11 @@ class Position(msgspec.Struct):
         if position.recipe != self.recipe:
             raise ConfigError(
                 f"The stream was saved with other `data` options or files. Resume with the same. {afresh}"
+            )
+        if position.encoding not in ("", self.encoding):
+            raise ConfigError(
+                "The stream was saved with another tokenizer or chat template, or other arguments to its handlers. "
+                f"Resume with the same. {afresh}"
             )
         return position
 
@@ -132,9 +139,8 @@ class StreamCallback(TrainerCallback):
         self._stored = state.stateful_callbacks[STATE_KEY] = self._position.to_json()
         reader.stream.journal.clear()
         # Starting to iterate draws a seed. From the global generator, it would shift dropout after a resume.
-        getattr(train_dataloader, "base_dataloader", train_dataloader).generator = torch.Generator().manual_seed(
-            args.seed
-        )
+        loader = getattr(train_dataloader, "base_dataloader", train_dataloader)
+        loader.generator = torch.Generator().manual_seed(args.seed)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._position.batches += args.gradient_accumulation_steps

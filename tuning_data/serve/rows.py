@@ -1,4 +1,4 @@
-"""Sources of rows, which gather tokens only when rows are asked for."""
+"""Sources of rows: what they have in common, stored ones, and those that add to another."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,11 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import Features, List, Value
 
-from tuning_data.plan.rows import BOS, Plan
 from tuning_data.serve.records import with_exact_json
-from tuning_data.store.block import IGNORE
-from tuning_data.store.ragged import Ragged, offsets_of
-from tuning_data.store.tokens import TokenStore
+from tuning_data.store.ragged import Ragged
 
 INTEGERS = List(Value("int32"))
 
@@ -31,99 +28,8 @@ class Rows(Protocol):
         """Arrow arrays for at least the named columns."""
 
 
-def _lists(values: np.ndarray, offsets: np.ndarray) -> pa.ListArray:
+def list_array(values: np.ndarray, offsets: np.ndarray) -> pa.ListArray:
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values.astype(np.int32, copy=False))
-
-
-class CausalRows:
-    """`input_ids` and `labels`; and when packed, `seq_lengths` of each document, or of the row if they may mingle."""
-
-    def __init__(self, store: TokenStore, plan: Plan, bos_id: int | None, *, packed: bool, isolated: bool) -> None:
-        self._store, self._plan, self._bos_id, self._isolated = store, plan, bos_id, isolated
-        self.features = Features(dict.fromkeys(("input_ids", "labels", "seq_lengths")[: 2 + packed], INTEGERS))
-        self.lengths = plan.row_lengths
-
-    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-        plan = self._plan.take(rows)
-        edges = offsets_of(plan.piece_lengths)
-        opens_document = np.zeros(len(edges), bool)
-        opens_document[1:] = (plan.sequences != BOS) & self._isolated
-        opens_document[plan.offsets] = True
-        columns = {"seq_lengths": _lists(np.diff(edges[opens_document]), np.cumsum(opens_document)[plan.offsets] - 1)}
-        if "input_ids" in names or "labels" in names:
-            ids = gather_ids(self._store, plan, self._bos_id)
-            columns["input_ids"] = _lists(ids, edges[plan.offsets])
-        if "labels" in names:
-            spans = plan.trained_spans(self._store.spans)
-            runs = np.diff((spans.values + edges[spans.owners, None]).ravel(), prepend=0, append=len(ids))
-            labels = np.where(np.repeat(np.arange(len(runs)) % 2 == 1, runs), ids, np.int32(IGNORE))
-            columns["labels"] = _lists(labels, edges[plan.offsets])
-        return columns
-
-
-class ImageRows(CausalRows):
-    """Also `images`: references to those that remain after a row is cut."""
-
-    def __init__(self, store: TokenStore, plan: Plan) -> None:
-        super().__init__(store, plan, None, packed=False, isolated=True)
-        self.features["images"] = List(Value("large_string"))
-
-    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-        plan, images = self._plan.take(rows), []
-        for record, sequence, stop in zip(self._store.records(plan.sequences), plan.sequences, plan.stops):
-            spans = self._store.spans[sequence]
-            replies = np.inf if stop == self._store.lengths[sequence] else (spans[:, 0] < stop).sum()
-            images.append(
-                [
-                    image
-                    for image, before in zip(record.get("images", ()), record.get("replies_before", ()))
-                    if before < replies
-                ]
-            )
-        return super().take(rows, names) | {"images": pa.array(images, pa.list_(pa.large_string()))}
-
-
-class PairRows:
-    """A column for each of an example's two sequences, and `margin` where any pair has one."""
-
-    def __init__(self, store: TokenStore, plan: Plan, names: tuple[str, str]) -> None:
-        self._store, self._plan, self._names = store, plan, names
-        self.features = Features(
-            dict.fromkeys(names, INTEGERS) | ({"margin": Value("float32")} if store.has_records else {})
-        )
-        self.lengths = plan.piece_lengths.reshape(-1, 2).max(axis=1)
-
-    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-        plan = self._plan.take(rows)
-        sides = Ragged(gather_ids(self._store, plan, None), offsets_of(plan.piece_lengths))
-        first, second = (sides.take(np.arange(side, len(sides), 2)) for side in (0, 1))
-        columns = {name: _lists(side.values, side.offsets) for name, side in zip(self._names, (first, second))}
-        if "margin" in names:
-            margins = [record.get("margin", 0.0) for record in self._store.records(plan.sequences[::2] // 2)]
-            columns["margin"] = pa.array(margins, pa.float32())
-        return columns
-
-
-class RawRows:
-    """Text that is yet to be corrupted, and the denoiser that its length was chosen for."""
-
-    features = Features(input_ids=INTEGERS, denoiser=Value("int32"))
-
-    def __init__(self, store: TokenStore, plan: Plan) -> None:
-        self._store, self._plan = store, plan
-        self.lengths = plan.row_lengths
-
-    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-        plan = self._plan.take(rows)
-        ids = _lists(gather_ids(self._store, plan, None), offsets_of(plan.row_lengths))
-        return {"input_ids": ids, "denoiser": pa.array(plan.kinds, pa.int32())}
-
-
-def gather_ids(store: TokenStore, plan: Plan, bos_id: int | None) -> np.ndarray:
-    pieces = store.slices(np.maximum(plan.sequences, 0), plan.starts, plan.stops)
-    for lead in np.flatnonzero(plan.sequences == BOS):
-        pieces[lead] = np.array([bos_id], np.int32)
-    return np.concatenate(pieces, dtype=np.int32, casting="unsafe") if pieces else np.zeros(0, np.int32)
 
 
 class StoredRows:
@@ -159,7 +65,7 @@ class SealedRows:
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         columns = self._rows.take(rows, [name for name in names if name != "seq_lengths"])
-        return columns | {"seq_lengths": _lists(self.lengths[rows], np.arange(len(rows) + 1))}
+        return columns | {"seq_lengths": list_array(self.lengths[rows], np.arange(len(rows) + 1))}
 
 
 def sealed(rows: Rows) -> Rows:
@@ -178,7 +84,7 @@ class BatchRows:
         groups = self._groups.take(rows)
         columns = self._rows.take(groups.values, names)
         parts = {name: ragged_view(columns[name]) for name in names}
-        return {name: _lists(part.values, part.offsets[groups.offsets]) for name, part in parts.items()}
+        return {name: list_array(part.values, part.offsets[groups.offsets]) for name, part in parts.items()}
 
 
 class MeasuredRows:
@@ -191,9 +97,8 @@ class MeasuredRows:
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         others = [name for name in names if name != self._name]
-        return (self._rows.take(rows, others) if others else {}) | {
-            self._name: pa.array(self.lengths[rows], pa.int64())
-        }
+        columns = self._rows.take(rows, others) if others else {}
+        return columns | {self._name: pa.array(self.lengths[rows], pa.int64())}
 
 
 class NoiseKeyedRows:

@@ -46,14 +46,17 @@ class Trait:
     NO_END_TOKEN = 8
     TOOLS_NOT_SHOWN = 16
     REASONING_MOVED = 32
+    COLUMN_UNREAD = 64
+    JUDGED_BAD = 128
 
 
 class Rejection(msgspec.Struct, array_like=True):
-    """A row that gave no tokens. `message` is set for a bad row."""
+    """A row that gave no tokens. `message` is set for a bad row, and `may_pass` if another try may succeed."""
 
     row: int
     reason: str
     message: str = ""
+    may_pass: bool = False
 
 
 @dataclass(frozen=True)

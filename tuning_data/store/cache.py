@@ -5,9 +5,7 @@ A file is an Arrow table of one row, with an array in each cell, followed by a c
 
 import os
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +16,11 @@ import xxhash
 
 from tuning_data.errors import DataError
 from tuning_data.store.block import EncodedShard, Rejection, TokenBlock
+from tuning_data.store.files import map_file, write_whole, writing
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 DATASET_NOTE = "dataset"
 _CHECKSUM_BYTES = 8
@@ -111,33 +110,3 @@ def read_shard(path: Path) -> EncodedShard:
         arrays["row_traits"],
         msgspec.json.decode(arrays["rejections"].data, type=list[Rejection]),
     )
-
-
-def map_file(path: Path) -> memoryview:
-    # Python's own `mmap` would keep a descriptor open for each of thousands of shards.
-    with pa.memory_map(str(path)) as file:
-        return memoryview(file.read_buffer()).cast("B")
-
-
-def scratch_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Readers see all of the file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = scratch_beside(path)
-    try:
-        scratch.write_bytes(content)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing(place: Path, option: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = error.strerror or error
-        raise DataError(f"Cannot write to {place}: {cause}. Make room there, or set `{option}` elsewhere.") from error

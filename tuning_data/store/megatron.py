@@ -1,5 +1,6 @@
 """Megatron's indexed datasets: ids end to end in `<prefix>.bin`, and their index in `<prefix>.idx`."""
 
+import os
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ import xxhash
 
 from tuning_data.errors import DataError
 from tuning_data.store.block import EncodedShard, TokenBlock, Trait, whole_spans
-from tuning_data.store.cache import map_file, scratch_beside, writing
+from tuning_data.store.files import map_file, scratch_beside, writing
 from tuning_data.store.ragged import Ragged, offsets_of
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -29,7 +30,11 @@ def pair(prefix: str) -> tuple[Path, Path]:
 
 def prefix_at(path: str) -> str | None:
     """The prefix that a path names, with or without an ending."""
-    prefixes = (path, path[:-4]) if path.endswith((".bin", ".idx")) else () if Path(path).exists() else (path,)
+    path = os.path.expanduser(path)  # noqa: PTH111 - `Path` would also rewrite the rest
+    has_ending = path.endswith((".bin", ".idx"))
+    if Path(path).exists() and not has_ending:
+        return None
+    prefixes = (path, path[:-4]) if has_ending else (path,)
     return next((prefix for prefix in prefixes if any(file.is_file() for file in pair(prefix))), None)
 
 

@@ -1,5 +1,6 @@
 """`tokenized_path`: a `DatasetDict` and a manifest. The folder appears whole, by renaming."""
 
+import glob
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ import pyarrow as pa
 from tuning_data.errors import DataError
 from tuning_data.hashing import file_digest
 from tuning_data.report import Report
-from tuning_data.store.cache import scratch_beside, writing
+from tuning_data.store.files import scratch_beside, writing
 
 MANIFEST_NAME = "tuning_data.json"
 MANIFEST_VERSION = 1
@@ -111,15 +112,26 @@ def save(folder: Path, splits: dict[str, Any], manifest: Manifest) -> None:
                     for file, content in zip(files, pool.map(file_digest, files))
                 }
             (scratch / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
-            for other in folder.iterdir() if folder.exists() else ():  # what a user put beside our files stays
-                if not re.fullmatch(rf"train|validation(_.*)?|dataset_dict\.json|{MANIFEST_NAME}", other.name):
-                    (shutil.copytree if other.is_dir() else shutil.copy2)(other, scratch / other.name)
-            if not is_vacant(folder):
-                folder.rename(replaced)
-            scratch.rename(folder)
+            if is_vacant(folder):
+                scratch.rename(folder)
+            else:
+                _replace(folder, scratch, replaced)
     finally:
         for leftover in (scratch, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _replace(folder: Path, new: Path, old: Path) -> None:
+    for other in folder.iterdir():  # what a user put beside our files stays
+        is_split = re.fullmatch(r"validation(_.*)?", other.name) and (other / "state.json").exists()
+        if not (is_split or (new / other.name).exists()):
+            (shutil.copytree if other.is_dir() else shutil.copy2)(other, new / other.name)
+    folder.rename(old)
+    try:
+        new.rename(folder)
+    except OSError:
+        old.rename(folder)
+        raise
 
 
 def _save_split(dataset: Any, folder: Path) -> None:
@@ -154,9 +166,8 @@ def _save_split(dataset: Any, folder: Path) -> None:
 def remove_leftovers(folder: Path) -> None:
     """Of a save that was killed. Only the holder of the folder's lock may call this."""
     folder = folder.resolve()
-    for sibling in folder.parent.iterdir() if folder.parent.is_dir() else ():
-        if re.fullmatch(rf"\.{re.escape(folder.name)}\.[0-9a-f]{{8}}\.partial", sibling.name):
-            shutil.rmtree(sibling, ignore_errors=True)
+    for leftover in folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def check_contents(folder: Path, manifest: Manifest, *, thoroughly: bool) -> None:

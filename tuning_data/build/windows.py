@@ -5,7 +5,6 @@ Nothing carries from one window to the next but the feeds' cursors, so a saved p
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -14,21 +13,17 @@ import numpy as np
 
 from tuning_data.build.feed import Chunk, Feed, FeedState, Supply
 from tuning_data.build.indexed import warn_of_losses
-from tuning_data.build.setup import Setup, served_rows
-from tuning_data.build.tokens import leading_shards, tokenize
-from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
-from tuning_data.hashing import digest
 from tuning_data.plan.corpus import Corpus
 from tuning_data.plan.rows import Plan
-from tuning_data.plan.run import nothing_left, plan_run
-from tuning_data.plan.sample import KeyFilter, Lottery, generator
+from tuning_data.plan.run import nothing_left
+from tuning_data.plan.sample import generator
 from tuning_data.plan.shape import Shaper
-from tuning_data.read.shards import Part, Shard
-from tuning_data.read.sources import Source
 from tuning_data.report import Report
+from tuning_data.serve.lanes import Lane
+from tuning_data.serve.planned import served_rows
 from tuning_data.serve.rows import Rows
-from tuning_data.serve.stream import Lane, Window
+from tuning_data.serve.stream import Window
 from tuning_data.store.tokens import HeldShard, TokenStore
 
 
@@ -102,10 +97,8 @@ class LiveWindows:
             ends_pass = all(finished) or (stop == "first_exhausted" and ran_out)
             if ends_pass or room <= 0:
                 break
-            for feed in feeds if stop == "all_exhausted" else ():
-                for _ in range(lane.count):  # a cycle of a tiny dataset may deal this lane nothing
-                    if not len(feed.pending_times):
-                        feed.next_cycle()
+            if stop == "all_exhausted":
+                _repeat_exhausted(feeds, lane)
             pending = {feed: times for feed in feeds if len(times := feed.pending_times)}
             due = np.sort(np.concatenate(list(pending.values())))
             horizon = min(due[:room][-1], *(times[-1] for times in pending.values()))
@@ -135,6 +128,13 @@ class LiveWindows:
         return served_rows(self.shaper, store, plan), np.arange(len(plan))
 
 
+def _repeat_exhausted(feeds: list[Feed], lane: Lane) -> None:
+    for feed in feeds:
+        for _ in range(lane.count):  # a cycle of a tiny dataset may deal this lane nothing
+            if not len(feed.pending_times):
+                feed.next_cycle()
+
+
 def _start_pass(feeds: list[Feed]) -> None:
     """Datasets that ran out start again. The rest go on, so that a large one is read to its end in time."""
     now = max(feed.state.spent / feed.supply.weight for feed in feeds)
@@ -150,70 +150,13 @@ def _start_pass(feeds: list[Feed]) -> None:
 def _check_not_empty(feed: Feed, lane: Lane) -> None:
     """One lane's share may well be empty, but not in as many cycles as there are lanes."""
     report = feed.state.report
-    if not report.rows_kept and feed.state.cursor.cycle + 1 >= lane.count:
+    if report.rows_kept == report.rows_held_out and feed.state.cursor.cycle + 1 >= lane.count:
         raise nothing_left(str(feed.config.name), report)
 
 
 def _warn_of_new_losses(reports: dict[str, Any], warned: set[object]) -> None:
-    kinds = {(name, kind) for name, own in reports.items() for kind in (*own.dropped, *own.notes, bool(own.rows_cut))}
+    kinds = {(name, kind) for name, own in reports.items() for kind in (*own.dropped, *own.notes)}
+    kinds |= {(name, "cut") for name, own in reports.items() if own.rows_cut}
     if kinds - warned:
         warned |= kinds
         warn_of_losses(Report(reports))
-
-
-def open_stream(setup: Setup) -> tuple[LiveWindows, dict[str, Rows], Report]:
-    """The windows, and the evaluation sets, which are indexed."""
-    evaluation, report, held_out = _evaluation(setup)
-    supplies = []
-    for entry in setup.training:
-        source = Source.find(entry, download=False)
-        parts = source.parts()
-        first_shard = next((shard for part in parts for shard in part.shards()), None)
-        if first_shard is None:
-            raise nothing_left(str(entry.name), FeedState().report)
-        size = source.approximate_bytes(first_shard)
-        fingerprint = digest(size, len(parts), first_shard.digest())
-        # Datasets that are concatenated advance together, as a shuffle of the whole would have them.
-        weight = (entry.weight or 1.0) if setup.config.interleaves else size
-        if entry.max_samples:
-            parts = [Part(str(entry.name), partial(_first_rows, parts, entry.max_samples))]
-        bands = ((Lottery.of(setup.config.seed, "subsample"), 0.0, entry.subsample),) if entry.subsample else ()
-        wanted = KeyFilter(bands, held_out) if bands or held_out else None
-        supplies.append(Supply(setup.encoder(entry), parts, wanted, weight, setup.rejected_file(entry), fingerprint))
-    return LiveWindows(setup.shaper, supplies), evaluation, report
-
-
-def _first_rows(parts: list[Part], count: int) -> Iterator[Shard]:
-    for shard, wanted in leading_shards(parts, count):
-        shard.rows = shard.rows[:wanted]
-        yield shard
-
-
-def _evaluation(setup: Setup) -> tuple[dict[str, Rows], Report, frozenset[int]]:
-    """A count holds out a dataset's first rows. A fraction goes by content, and reads the dataset through once."""
-    split = [entry for entry in setup.training if entry.eval_size]
-    if not split and not setup.evaluation:
-        return {}, Report(), frozenset()
-    entries = [_held_out_part(entry) for entry in split]
-    lottery = Lottery.of(setup.config.seed, "eval")
-    filters = [KeyFilter(((lottery, 0.0, size),)) if (size := entry.eval_size or 0) < 1 else None for entry in split]
-    with setup.turn_to_build():
-        tokenized = tokenize(setup, entries + setup.evaluation, filters + [None] * len(setup.evaluation))
-    plan = plan_run(setup.shaper, [], tokenized.corpora)
-    tokenized.record_bad_rows(plan.report.eval_datasets)
-    for entry in split:  # the stream itself counts these datasets' rows
-        del plan.report.eval_datasets[str(entry.name)]
-    warn_of_losses(plan.report)
-    keys = frozenset(
-        key for corpus in tokenized.corpora[: len(split)] for key in corpus.keys[corpus.example_rows].tolist()
-    )
-    return (
-        {name: served_rows(setup.shaper, tokenized.store, own) for name, own in plan.evaluation.items()},
-        plan.report,
-        keys,
-    )
-
-
-def _held_out_part(entry: DatasetConfig) -> DatasetConfig:
-    count = int(entry.eval_size or 0)
-    return entry.model_copy(update={"eval_size": None, "subsample": None, "max_samples": count or entry.max_samples})
