@@ -51,6 +51,7 @@ class Bench:
             ("saved", "from `tokenized_path`"),
             ("cached", "from the cache"),
             ("replanned", "with another `max_length`"),
+            ("reweighted", "as two datasets with weights"),
         ):
             yield (
                 f"Second start, {change}",
@@ -194,7 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(names)}")
     parser.add_argument("--corpus", type=Path, default=Path("out/corpus"), help="where the files are, or will be made")
-    parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many")
+    parser.add_argument("--runs", type=int, default=5, help="each figure is the median of this many")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="the Python of an environment that has LLaMA-Factory")
     arguments = parser.parse_args()
     corpus.build(arguments.corpus)

@@ -41,6 +41,8 @@ def prepare(
     result["saved"] = _timed(own, datasets=[file], stage=stage, tokenized_path="saved", packing=stage == "sft")[0]
     result["cached"] = _timed(own, datasets=[file], stage=stage)[0]
     result["replanned"] = _timed(own, datasets=[file], stage=stage, max_length=1024)[0]
+    twice = [{"path": file, "name": name, "weight": weight} for name, weight in (("a", 3), ("b", 1))]
+    result["reweighted"] = _timed(own, datasets=twice, stage=stage)[0]
     served = _timed(own, datasets=[file], stage=stage, packing=False, max_length=2**30)[1].train_dataset
     with Path(file).open() as lines:
         for number, line in islice(enumerate(lines), 0, None, 97):

@@ -109,8 +109,10 @@ def test_overrides():
         ("- a\n- b\n", "keys and values"),
         ("data: &loop [*loop]", "aliases"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 40)), "aliases"),
+        (RECIPE.replace("max_length", "64"), "Unknown key '64'"),
+        (RECIPE.replace("64", "!!int "), "Mend the syntax"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_broken_recipes(text, message):
     Path("r.yaml").write_text(text)

@@ -43,7 +43,22 @@ def test_ids_and_spans_equal_the_reference(request, name):
 
 def test_words_are_encoded_as_they_are_in_their_text(t5, monkeypatch):
     monkeypatch.setattr(words, "_MAX_KNOWN_CHARS", 500)
-    pieces = [*WORDS, *AWKWARD, " ", " ", "\n", "\r\n", "\x0b", "\x0c", "\u0301", "\u200d", "´", "</s>", "<extra_id_1>"]
+    pieces = [
+        *WORDS,
+        *AWKWARD,
+        " ",
+        " ",
+        "\n",
+        "\r\n",
+        "\x0b",
+        "\x0c",
+        "\u0301",
+        "\u200d",
+        " \u200c\u064e",
+        "´",
+        "</s>",
+        "<extra_id_1>",
+    ]
     rng, encode = np.random.default_rng(0), words.WordEncoder(t5.backend_tokenizer)
     for _ in range(10):
         texts = ["".join(rng.choice(pieces, rng.integers(12))) for _ in range(100)]

@@ -238,9 +238,9 @@ def test_split_and_subset_choose_among_local_files(make, caplog):
     write_numbered("d/train.jsonl", "d/eval.jsonl", "e/en/a.jsonl", "e/fr/a.jsonl", "f/all.jsonl", "f/test.jsonl")
     with pytest.raises(DataError, match="several splits"):
         make("d").prepare()
-    assert numbers_in(make, {"path": "d/*.jsonl", "split": "train"}) == [0]
     assert numbers_in(make, {"path": "e", "subset": "fr"}) == [3]
     assert not caplog.text
+    assert numbers_in(make, {"path": "d/*.jsonl", "split": "train"}) == [1, 0] and "d/eval.jsonl is read" in caplog.text
     assert numbers_in(make, {"path": "e", "subset": "de"}) == [2, 3] and "no folder 'de'" in caplog.text
     assert numbers_in(make, "f") == [4, 5] and "f/test.jsonl with the rest" in caplog.text
 
@@ -263,3 +263,10 @@ def test_parquet_gives_no_call_the_arguments_of_another(make):
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
     typed, written_out = (make(source, chat_template=template("qwen3")) for source in ("a.parquet", rows))
     assert typed.train_dataset.to_list() == written_out.train_dataset.to_list()
+
+
+def test_parquet_keeps_the_nulls_of_other_columns(make):
+    pyarrow.parquet.write_table(
+        pa.Table.from_pylist([{"prompt": "a", "parameters": {"lo": None, "hi": 3}}]), "a.parquet"
+    )
+    assert make("a.parquet", stage="prompt").train_dataset[0]["parameters"] == {"lo": None, "hi": 3}

@@ -105,6 +105,7 @@ def test_a_dataset_of_bad_rows_is_an_error_that_names_it(make):
 def test_a_last_reply_may_have_a_column_of_its_own(make, smol):
     row = make([chat("a", "b", "c") | {"response": "d"}]).train_dataset[0]
     assert trained(smol, row) == ["b<|im_end|>", "d<|im_end|>"]
+    assert trained(smol, make([chat("a", "b", "c") | {"output": ""}]).train_dataset[0]) == ["b<|im_end|>"]
 
 
 def test_a_reply_beside_text_is_never_lost(make, smol):

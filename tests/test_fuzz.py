@@ -39,7 +39,7 @@ def garbled(text, rng):
 
 
 def mutated(value, rng):
-    """With a value or more, anywhere, replaced or removed."""
+    """With a value or more, anywhere, replaced, removed or put under another key."""
     value = root = copy.deepcopy(value)
     while True:
         key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
@@ -47,7 +47,9 @@ def mutated(value, rng):
             break
         value = value[key]
     if rng.random() < 0.15:
-        del value[key]
+        removed = value.pop(key)
+        if isinstance(value, dict) and rng.random() < 0.5:
+            value[rng.choice([None, 1, "", "x"])] = removed
     else:
         value[key] = copy.deepcopy(rng.choice(ODD))
     return mutated(root, rng) if root and rng.random() < 0.3 else root
@@ -153,7 +155,9 @@ CONFIGS = [
 ]
 
 
-def test_recipes_and_importers(t5):
+def test_recipes_and_importers(t5, caplog):
+    caplog.set_level("ERROR")  # the importers' notes would run to megabytes
+
     def attempt(keys):
         recipe_text(keys)
         DataModule(keys, t5)
@@ -243,6 +247,14 @@ def test_stream_positions(make):
         list(islice(loader, 30))
 
     fuzz([json.loads((ROOT / "tests" / "formats" / "v1" / "stream.json").read_text())["position"]], attempt, 2 * ROUNDS)
+
+
+def test_a_position_that_is_not_json_is_refused(make):
+    position = json.loads((ROOT / "tests" / "formats" / "v1" / "stream.json").read_text())["position"]
+    position["lanes"]["0"]["mark"]["state"]["feeds"][0]["report"]["rejected_file"] = "\ud83d"
+    loader = make(write_jsonl("a.jsonl", numbered(20)), streaming=True, buffer_size=8).train_dataloader(2)
+    with pytest.raises(DataError, match="no usable position"):
+        loader.load_state_dict(position)
 
 
 def test_megatron_indexes():

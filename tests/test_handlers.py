@@ -1,10 +1,13 @@
 import importlib
+import random
 import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.processes import command
 from tests.samples import trained, write_jsonl
 from tuning_data import ConfigError, DataError, register_handler
 
@@ -134,11 +137,22 @@ def test_a_package_that_a_handler_imports_as_it_runs_is_part_of_the_key(make, sm
         assert texts(smol, make({"path": ROWS[:1], "handlers": [handler]})) == [word + "<|im_end|>"]
 
 
-def test_a_row_skipped_while_a_service_was_down_is_tried_again(make):
+def test_a_row_skipped_while_a_service_was_down_says_how_to_try_again(make):
     def asking(row):
         return {"text": Path("service").read_text() if row["answer"] == "2" else "fine"}
 
     entry = {"path": ROWS, "handlers": [asking], "on_bad_row": "skip"}
-    assert len(make(entry).train_dataset) == 1
+    make(entry).prepare()
     Path("service").write_text("back")
+    assert "cache prune --all" in make(entry).report.datasets["rows"].bad_rows[0]
+    assert command("cache", "prune", "--all", "--cache-dir", "cache") == 0
     assert len(make(entry).train_dataset) == 2
+
+
+def test_state_that_is_no_content_leaves_the_key_alone(make):
+    def noting(note, shuffle, draw):
+        return lambda row: note(draw()) or shuffle([1, 2]) or {"text": "a"}
+
+    handler = noting([].append, random.Random().shuffle, np.random.default_rng().random)
+    for _ in range(2):
+        assert len(make({"path": ROWS, "handlers": [handler]}, tokenized_path="saved").train_dataset) == 2

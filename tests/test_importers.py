@@ -401,6 +401,7 @@ def test_qlora_pipe(opened, smol):
         (axolotl(top={"rl": "orpo"}), "orpo"),
         (axolotl(top={"special_tokens": {"additional_special_tokens": ["x"]}}), "additional_special_tokens"),
         (axolotl(type="chat_template", roles_to_train=[]), "roles_to_train"),
+        (axolotl(type="chat_template", roles={1: ["u"]}), "unknown role"),
     ],
 )
 def test_what_we_cannot_honour_is_named(keys, named):

@@ -31,7 +31,7 @@ class Keys:
     def __init__(self, keys: Any, place: str) -> None:
         if not isinstance(keys, Mapping):
             raise ConfigError(f"{place}: expected keys and values, got {show(keys)}.")
-        self._keys, self.place = dict(keys), place
+        self._keys, self.place = {str(key): value for key, value in keys.items()}, place
         self._asked: set[str] = set()
 
     def take(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
@@ -82,7 +82,7 @@ class Keys:
         return dict(self._keys)
 
     def rest(self) -> list[str]:
-        return [str(key) for key, value in self._keys.items() if value is not None]
+        return [key for key, value in self._keys.items() if value is not None]
 
     def finish(self) -> None:
         """For sections that hold data keys only."""

@@ -19,6 +19,7 @@ MAX_RECIPE_BYTES = 4 << 20
 MAX_RECIPE_VALUES = 200_000
 
 _NAMING_KEYS = "name", "subset", "split", "revision", "model_revision", "data_dir"
+_SYNTAX_ERRORS = YAMLError, ValueError, TypeError, LookupError, RecursionError
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -67,7 +68,7 @@ def read_keys(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except ConfigError:
         raise
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+    except _SYNTAX_ERRORS as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or error
@@ -111,7 +112,7 @@ def _check_size(keys: Any, path: object) -> None:
 def _override_value(text: str) -> Any:
     try:
         value = _yaml().load(text)
-    except (YAMLError, ValueError, TypeError):
+    except _SYNTAX_ERRORS:
         return text
     # A colon or a hash sign in plain text is no YAML syntax.
     is_plain = not text.startswith(("{", "[", "'", '"'))

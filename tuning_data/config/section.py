@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -28,6 +28,12 @@ class Section(BaseModel):
         if not isinstance(keys, Mapping):
             raise ConfigError(f"Expected a mapping of keys to values, got {show(keys)}.")
         return cls(**{str(key): value for key, value in keys.items()})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keys_as_text(cls, keys: Any, validate: Callable[[Any], Self]) -> Self:
+        """A section within another is passed to `__init__` as keywords, and YAML's keys may be numbers or null."""
+        return validate({str(key): value for key, value in keys.items()} if isinstance(keys, dict) else keys)
 
     @model_validator(mode="before")
     @classmethod

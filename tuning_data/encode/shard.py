@@ -17,7 +17,7 @@ from tuning_data.encode.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.hashing import digest
 from tuning_data.read.formats import RecordReader
-from tuning_data.read.handlers import Handler, HandlerTrouble
+from tuning_data.read.handlers import Handler
 from tuning_data.read.shards import Record, Shard
 from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, Rejection
@@ -74,9 +74,7 @@ class ShardEncoder:
         return digest(CACHE_VERSION, self._purpose, options, handlers, tokenizer, self.template, self._today())
 
     def is_current(self, cached: Callable[[], EncodedShard]) -> bool:
-        """A shard's digest covers neither its images, which are files of their own, nor a handler's bad moment."""
-        if self.handlers and any(rejection.may_pass for rejection in cached().rejections):
-            return False
+        """Images are files of their own, which a shard's digest does not cover."""
         return self._processor is None or images_unchanged(cached())
 
     def _today(self) -> str:
@@ -118,7 +116,7 @@ class ShardEncoder:
                 rejections.append(Rejection(row, str(reason)))
             except BadRow as error:
                 message = str(error).encode(errors="backslashreplace").decode()
-                rejections.append(Rejection(row, BAD_ROW, message, isinstance(error, HandlerTrouble)))
+                rejections.append(Rejection(row, BAD_ROW, message))
             else:
                 sequences += examples.sequences
                 counts[row], traits[row] = len(examples.sequences), examples.traits | remarks

@@ -31,8 +31,8 @@ class WordEncoder:
     def __call__(self, texts: list[str]) -> Ragged:
         if self._known_chars > _MAX_KNOWN_CHARS:
             self._known, self._known_chars = {}, 0
-        # Rarer white space stays within a word, as a normalizer may delete it.
-        words = [list(filter(None, text.replace("\n", " ").split(" "))) for text in texts]
+        # A word keeps the space before it, which a normalizer may join to an accent. Rarer white space stays within.
+        words = [text.replace(" ", "\n ").split("\n") for text in texts]
         self._learn(list(set(chain.from_iterable(words)).difference(self._known)))
         ids = [b"".join(map(self._known.__getitem__, own)) for own in words]
         return Ragged(np.frombuffer(b"".join(ids), np.int32), offsets_of(list(map(len, ids))) // _ID_BYTES)

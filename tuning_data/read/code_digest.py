@@ -16,6 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tuning_data.hashing import digest
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -42,7 +44,7 @@ class _Walk:
                 if isinstance(value, dict):
                     yield from self.facts(value[item])
         elif isinstance(value, types.MethodType):
-            yield from self.facts((value.__func__, value.__self__))
+            yield from self.facts((value.__func__, _owner(value) if self.looks_far else value.__self__))
         elif isinstance(value, functools.partial):
             yield from self.facts((value.func, value.args, value.keywords))
         elif id(value) not in self._seen:
@@ -97,9 +99,15 @@ def _bound_to(function: Any) -> list[Any]:
     if isinstance(function, types.FunctionType):
         # A decorator's closure holds state, such as a cache, and its `__wrapped__` is looked at already.
         return [] if hasattr(function, "__wrapped__") else _enclosed(function)
-    owner = getattr(function, "__self__", None)
-    # A generator's state is no content: it differs in every process.
-    return [] if isinstance(owner, types.ModuleType | random.Random | None) else [owner]
+    return [] if (owner := _owner(function)) is None else [owner]
+
+
+def _owner(method: Any) -> Any:
+    """None where it is state rather than content: a random generator, or what the method only adds to."""
+    owner = getattr(method, "__self__", None)
+    is_random = isinstance(owner, random.Random | np.random.RandomState | np.random.Generator)
+    is_sink = isinstance(method, types.BuiltinMethodType) and method.__name__ in ("append", "add", "extend", "write")
+    return None if is_random or is_sink or isinstance(owner, types.ModuleType) else owner
 
 
 def _enclosed(function: types.FunctionType) -> list[Any]:

@@ -69,7 +69,7 @@ class RecordReader:
         if "messages" not in record and "prompt" not in record:
             return 0
         beside = (found[name] for name in _BESIDE_THE_PROMPT.intersection(found))
-        texts = [text for value in beside for text in listed(value) if isinstance(text, str) and text.strip()]
+        texts = [text for value in beside for text in listed(value) if isinstance(text, str) and text.strip(" \n[]")]
         traits = 0 if all(_holds(record, text.strip()) for text in texts) else Trait.COLUMN_UNREAD
         is_guessed = self._stage == "sft" and self._config.format == "auto"
         return traits | (Trait.JUDGED_BAD if is_guessed and str(found.get("label")) in ("0", "0.0") else 0)
@@ -196,7 +196,8 @@ class RecordReader:
             messages = self._messages.read(found["messages"], "the conversation")
             if len(found) > 1 and not _ends_with_reply(messages):  # the last reply may have a column of its own
                 reply = found.get("completion") or found.get("output")
-                messages += [{"role": "assistant", "content": reply}] if isinstance(reply, str) else []
+                if isinstance(reply, str) and reply.strip():
+                    messages.append({"role": "assistant", "content": reply})
             return {"messages": messages}
         if "instruction" in found and "output" in found:
             answer = {"role": "assistant", "content": as_text(found["output"], "`output`")}

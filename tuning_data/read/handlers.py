@@ -17,11 +17,6 @@ from tuning_data.read.shards import Record
 HandlerFunction = TypeVar("HandlerFunction", bound=Callable[..., Record | None])
 
 _registry: dict[str, Callable[..., Record | None]] = {}
-_FAULTS_OF_A_ROW = BadRow, LookupError, ValueError, TypeError, AttributeError, ArithmeticError, jinja2.TemplateError
-
-
-class HandlerTrouble(BadRow):
-    """A failure that the row may not be to blame for, as when a service that the handler calls is down."""
 
 
 @overload
@@ -87,10 +82,10 @@ class Handler:
             result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))
         except Exception as error:
             cause = error if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
-            kind = BadRow if isinstance(error, _FAULTS_OF_A_ROW) else HandlerTrouble
-            raise kind(
-                f"handler {self.name!r} failed: {str(cause).rstrip('.')}. Mend the row or the handler."
-            ) from error
+            remedy = "Mend the row or the handler."
+            if isinstance(error, OSError):  # a service may come back, but the cache keeps a skipped row skipped
+                remedy += " To try skipped rows again, run `tuning-data cache prune --all`."
+            raise BadRow(f"handler {self.name!r} failed: {str(cause).rstrip('.')}. {remedy}") from error
         if not isinstance(result, dict | None):
             raise BadRow(f"handler {self.name!r} must return a dict or None, not {show(result)}.")
         return result

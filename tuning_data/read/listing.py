@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _NOT_DATA = re.compile(
     r"(readme|licen[sc]e|notice)((\..*)?\.(md|txt|rst))?|dataset_infos?\.(json|yaml)|_success", re.IGNORECASE
 )
-_OTHER_SPLITS = "test", "validation", "valid", "val", "dev", "eval", "evaluation"
+_SPLITS = "train", "test", "validation", "valid", "val", "dev", "eval", "evaluation"
 
 
 def local_files(path: str, config: DatasetConfig) -> list[File]:
@@ -49,9 +49,9 @@ def _matching_files(pattern: Path, config: DatasetConfig) -> list[File]:
     matches = sorted(glob.glob(str(pattern), recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
     saved = [Path(match) for match in matches if _is_saved_dataset(Path(match))]
     loose = [match for match in matches if Path(match).is_file() and not any(map(Path(match).is_relative_to, saved))]
-    if config.split:
-        base = next((str(folder) for folder in pattern.parents if not glob.has_magic(str(folder))), ".")
-        loose = _named(loose, base, config.split) or loose
+    base = next((str(folder) for folder in pattern.parents if not glob.has_magic(str(folder))), ".")
+    if config.split and (others := _of_other_splits(loose, base, config.split)):
+        logger.warning("Dataset %r: `split` does not narrow a glob, so %s is read too.", config.name, others[0])
     return [file for folder in saved for file in _saved_files(folder, config)] + _data_files(loose, config)
 
 
@@ -85,8 +85,7 @@ def _of_split(names: list[str], folder: str, config: DatasetConfig) -> list[str]
         return wanted
     if names and config.split not in (None, "train"):
         raise DataError(f"No file in {folder} is named after the split {config.split!r}. Check `split`.")
-    training = _named(names, folder, "train")
-    others = sorted(set(_named(names, folder, *_OTHER_SPLITS)) - set(training))
+    training, others = _named(names, folder, "train"), _of_other_splits(names, folder, "train")
     if training and others:
         raise DataError(
             f"{folder} holds files of several splits, such as {training[0]} and {others[0]}. "
@@ -97,6 +96,10 @@ def _of_split(names: list[str], folder: str, config: DatasetConfig) -> list[str]
             "Dataset %r: reading %s with the rest, though it is named like another split.", config.name, others[0]
         )
     return names
+
+
+def _of_other_splits(names: list[str], folder: str, split: str) -> list[str]:
+    return sorted(set(_named(names, folder, *_SPLITS)) - set(_named(names, folder, split)))
 
 
 def _named(names: list[str], folder: str, *splits: str) -> list[str]:

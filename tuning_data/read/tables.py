@@ -20,8 +20,8 @@ from tuning_data.store.megatron import Stretch
 
 _BATCH_ROWS = 256
 _PART_ROWS = 16384
-_FREE_FORM = ("arguments", "parameters", "tools", "functions")
-_ALTERED = rf"arrow\.json|({'|'.join(_FREE_FORM)}): .*struct"
+_FREE_FORM = "tools", "functions", "tool_calls", "function_call"
+_ALTERED = rf"arrow\.json|\b({'|'.join(_FREE_FORM)}): .*struct"
 
 
 class ArrowRows:

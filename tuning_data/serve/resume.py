@@ -56,8 +56,8 @@ class Position(msgspec.Struct):
                 "Upgrade tuning-data."
             )
         try:
-            position = msgspec.convert(saved, Position, str_keys=True)
-        except (ValueError, OverflowError) as error:
+            position = msgspec.json.decode(msgspec.json.encode(saved), type=Position)  # all of it must be JSON
+        except (ValueError, TypeError, OverflowError) as error:
             raise DataError(f"The checkpoint holds no usable position of the stream ({error}). {afresh}") from None
         if position.layout != self.layout:
             was = position.layout

@@ -51,12 +51,11 @@ class Trait:
 
 
 class Rejection(msgspec.Struct, array_like=True):
-    """A row that gave no tokens. `message` is set for a bad row, and `may_pass` if another try may succeed."""
+    """A row that gave no tokens. `message` is set for a bad row."""
 
     row: int
     reason: str
     message: str = ""
-    may_pass: bool = False
 
 
 @dataclass(frozen=True)
