@@ -6,7 +6,7 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -36,17 +36,12 @@ class Bench:
 
     def chat(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
-        ours = self._median(call("ours", "prepare", **keys))
         peers = {"TRL": call("peers", "prepare", **keys)}
-        peers |= (
-            {"LLaMA-Factory": call("llama_factory", "prepare", self.llama_factory, **keys)}
-            if self.llama_factory
-            else {}
-        )
-        for name, command in peers.items():
-            yield _prepared(
-                f"Chat to a packed `tokenized_path` ({ours['fill']:.2%} full)", ours, name, self._median(command)
-            )
+        if self.llama_factory:
+            peers["LLaMA-Factory"] = call("llama_factory", "prepare", self.llama_factory, **keys)
+        ours, *theirs = self._medians(call("ours", "prepare", **keys), *peers.values())
+        for name, peer in zip(peers, theirs):
+            yield _prepared(f"Chat to a packed `tokenized_path` ({ours['fill']:.2%} full)", ours, name, peer)
         for key, change in (
             ("saved", "from `tokenized_path`"),
             ("cached", "from the cache"),
@@ -69,19 +64,12 @@ class Bench:
             ("With a Llama 2 style tokenizer", "chat_30k.jsonl", self.files / "llama2", "mistral"),
         ):
             keys = {"file": self.files / file, "tokenizer": tokenizer, "template": template}
-            yield _prepared(
-                work,
-                self._median(call("ours", "prepare", **keys)),
-                "TRL",
-                self._median(call("peers", "prepare", **keys)),
-            )
+            ours, peer = self._medians(call("ours", "prepare", **keys), call("peers", "prepare", **keys))
+            yield _prepared(work, ours, "TRL", peer)
 
     def t5(self) -> Iterator[Line]:
         keys = {"file": self.files / "pt.jsonl", "tokenizer": T5}
-        ours, peer = (
-            self._median(call("ours", "prepare", **keys, stage="pt")),
-            self._median(call("peers", "tokenize_text", **keys)),
-        )
+        ours, peer = self._medians(call("ours", "prepare", **keys, stage="pt"), call("peers", "tokenize_text", **keys))
         yield _prepared("Text with T5's tokenizer", ours, "`datasets.map`", peer)
 
     def megatron(self) -> Iterator[Line]:
@@ -94,8 +82,7 @@ class Bench:
             ("gigatoken", "whole process", command),
             ("pool", "once the tokenizer is loaded", call("ours", "megatron", file=file, tokenizer=GPT2)),
         ):
-            ours = self._median(own_command)
-            peer = self._median(call("megatron_peers", f"with_{name}", file=file, tokenizer=GPT2))
+            ours, peer = self._medians(own_command, call("megatron_peers", f"with_{name}", file=file, tokenizer=GPT2))
             if not filecmp.cmp(*(each["folder"] / "o_text_document.bin" for each in (ours, peer)), shallow=False):
                 raise SystemExit(f"Our .bin differs from that of {name}.")
             yield _faster(f"Text to `.bin`, {timed}", ours, name, peer)
@@ -112,10 +99,11 @@ class Bench:
             ("Packed batches", False, "chat_5k.jsonl"),
             ("Streamed packed batches", True, "chat.jsonl"),
         ):
-            ours = self._median(
-                call("ours", "load", file=self.files / "chat.jsonl", tokenizer=SMOL, streaming=streaming)
+            keys = {"tokenizer": SMOL, "streaming": streaming}
+            ours, peer = self._medians(
+                call("ours", "load", file=self.files / "chat.jsonl", **keys),
+                call("peers", "load", file=self.files / peer_file, **keys),
             )
-            peer = self._median(call("peers", "load", file=self.files / peer_file, tokenizer=SMOL, streaming=streaming))
             yield _rate(f"{work} from one worker", "tokens", ours, "TRL", peer)
 
     def scale(self) -> Iterator[Line]:
@@ -123,41 +111,46 @@ class Bench:
             call("ours", "prepare", file=self.files / name, tokenizer=SMOL, check=False)
             for name in ("chat.jsonl", "chat_x10.jsonl")
         ]
-        once, tenfold = (self._median(command)["seconds"] for command in commands)
+        once, tenfold = (result["seconds"] for result in self._medians(*commands))
         yield "Ten times the corpus", f"{tenfold:.1f} s", f"once: {once:.1f} s", f"{tenfold / once:.1f} times the time"
         once, tenfold = map(self._memory, commands)
         yield "Peak memory of that", f"{tenfold:,.0f} MB", f"once: {once:,.0f} MB", f"{tenfold / once:.2f} of it"
 
     def planning(self) -> Iterator[Line]:
-        ours, peer = self._median(call("ours", "plan", rows=10**7)), self._median(call("peers", "plan", rows=200_000))
+        ours, peer = self._medians(call("ours", "plan", rows=10**7), call("peers", "plan", rows=200_000))
         memory = self._memory(call("ours", "plan", rows=10**7)) - self._memory(call("ours", "plan", rows=300))
         work = f"Mix and pack 10 million rows ({ours['seconds']:.1f} s, {memory:,.0f} MB)"
         yield _rate(work, "rows", ours, "`pack_dataset` on 200,000", peer)
 
     def ul2(self) -> Iterator[Line]:
-        ours, peer = self._median(call("ours", "denoise", tokenizer=T5)), self._median(call("peers", "denoise"))
+        ours, peer = self._medians(call("ours", "denoise", tokenizer=T5), call("peers", "denoise"))
         if ours["shape"] != peer["shape"]:
             raise SystemExit(f"The batches differ in shape: {ours['shape']} and {peer['shape']}.")
         yield _rate("Span corruption at 512, one core", "tokens", ours, "NumPy by row", peer)
 
     def training(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat_5k.jsonl", "tokenizer": self.files / "llama2"}
-        ours = self._median(call("ours", "train", **keys, packing=True))
-        for name, command in (
-            ("padded", call("ours", "train", **keys, packing=False)),
-            ("TRL's packing", call("peers", "train", **keys)),
-        ):
-            yield _rate("Training a tiny model, packed", "tokens", ours, name, self._median(command))
+        packed, padded = (call("ours", "train", **keys, packing=packing) for packing in (True, False))
+        ours, *theirs = self._medians(packed, padded, call("peers", "train", **keys))
+        for name, peer in zip(("padded", "TRL's packing"), theirs):
+            yield _rate("Training a tiny model, packed", "tokens", ours, name, peer)
 
-    def _median(self, command: list[str]) -> dict[str, Any]:
-        results = [run(command, self.scratch / str(next(self._numbers))) for _ in range(self.runs)]
-        for result in results[:-1]:
-            shutil.rmtree(result["folder"])
-        numbers = [key for key, value in results[-1].items() if isinstance(value, float)]
-        return results[-1] | {key: statistics.median(result[key] for result in results) for key in numbers}
+    def _medians(self, *commands: list[str]) -> list[dict[str, Any]]:
+        """The commands take turns, so that a machine whose speed drifts is fair to all."""
+        rounds: list[list[dict[str, Any]]] = []
+        for _ in range(self.runs):
+            for earlier in rounds[-1] if rounds else []:
+                shutil.rmtree(earlier["folder"])
+            rounds.append([run(command, self.scratch / str(next(self._numbers))) for command in commands])
+        return [_median(results) for results in zip(*rounds)]
 
     def _memory(self, command: list[str]) -> float:
         return run(command, self.scratch / str(next(self._numbers)), memory=True)["memory"]
+
+
+def _median(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    numbers = [key for key, value in results[-1].items() if isinstance(value, float)]
+    return results[-1] | {key: statistics.median(result[key] for result in results) for key in numbers}
 
 
 def _faster(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:

@@ -77,7 +77,8 @@ class Dialect:
         calls_made = 0
         unanswered: list[dict[str, Any]] = []
         for message in messages:
-            message = {key: value for key, value in message.items() if key != "train"}
+            message = message.copy()
+            message.pop("train", None)
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning_content"]  # as `apply_chat_template` does
             if calls := message.get("tool_calls"):
@@ -89,7 +90,7 @@ class Dialect:
             elif message["role"] == "tool" and self._needs_ids and unanswered:
                 call = unanswered.pop(0)
                 message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
-            if "content" in message:
+            if "content" in message and (self._needs_parts or type(message["content"]) is not str):
                 message["content"] = self._content(message["content"], message["role"])
             adapted.append(message)
         return adapted

@@ -125,6 +125,7 @@ class LayoutFinder:
         conditions = self._watcher.conditions(chat, prompt, text)
         if conditions is None:
             return None
+        conditions.words -= self._turns.tags  # a plain message holds none
         spans = _by_message((each, (each.start[0], each.end[0])) for each in stretches)
         stencil = Stencil(text, holes, spans, conditions)
         # Watching shows where a template branches, and this whether it changes all text alike, as by escaping.

@@ -3,8 +3,9 @@
 Rows of one shape have one skeleton. Its rendering shows what the template writes, where, and what it leaves out.
 """
 
+import os
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -40,21 +41,21 @@ class MessageShape(NamedTuple):
 
 
 class Outliner:
-    def __init__(self, tags: Iterable[str], control: frozenset[str], template: str) -> None:
+    def __init__(self, tags: frozenset[str], control: frozenset[str], template: str) -> None:
         self._tags = re.compile(f"({any_of(tags)})")
+        self._tag_start = os.path.commonprefix(list(tags))  # noqa: RUF071 - these are not paths
         self._control = control
         self._template = template
 
     def shape(self, chat: Chat) -> tuple[Hashable, ...]:
         """A plain message is just its role."""
-        search = self._tags.search
+        start, search = self._tag_start, self._tags.search  # `in` rules out most text far sooner than a search
         shapes: list[Hashable] = []
         for message in chat.messages:
-            content = message.get("content")
-            if len(message) == 2 and type(content) is str and content and not (content.isspace() or search(content)):
-                shapes.append(message["role"])
-            else:
-                shapes.append(self._message(message))
+            content: Any = message.get("content")
+            is_text = len(message) == 2 and type(content) is str and content and not content.isspace()
+            is_plain = is_text and not (start in content and search(content))
+            shapes.append(message["role"] if is_plain else self._message(message))
         tools = (len(chat.tools), self._nested(chat.tools)) if chat.tools else None
         return tools, _encode(chat.kwargs) if chat.kwargs else None, *shapes
 
@@ -81,6 +82,8 @@ class Outliner:
         )
 
     def _text(self, text: str) -> str:
+        if not text:
+            return ""
         outline = ""
         for index, piece in enumerate(self._tags.split(text)):
             if index % 2:
@@ -93,7 +96,8 @@ class Outliner:
 
     def _nested(self, value: Any) -> str:
         """Only the tags within tools and arguments matter, and their order."""
-        tags = self._tags.findall(_encode(value).decode())
+        text = _encode(value).decode()
+        tags = self._tags.findall(text) if self._tag_start in text else []
         return self._text("x".join(["", *tags, ""])) if tags else _TEXT
 
 

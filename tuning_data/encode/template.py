@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import minijinja
+import msgspec
 
 from tuning_data.errors import BadRow, ConfigError, show
 from tuning_data.read.messages import Message
@@ -26,7 +27,7 @@ _usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _UNICODE_METHODS = re.compile(r"\.(is[a-z]+|title|casefold|swapcase|splitlines|r?find|r?index)\(")
 
 
-class Chat(NamedTuple):
+class Chat(msgspec.Struct, gc=False):
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     kwargs: dict[str, Any]
