@@ -167,3 +167,11 @@ def test_a_document_gets_one_eos(make, gpt2, t5):
             == [*tokenizer.encode("one", add_special_tokens=False), tokenizer.eos_token_id] * 2
         )
         assert data.report.datasets["rows"].dropped == {"empty text": 1}
+
+
+@pytest.mark.parametrize("length", [6, 100_000])
+def test_a_batch_from_a_worker_equals_one_made_here(length):
+    rows, collator = [{"input_ids": list(range(length)), "seq_lengths": [2, length - 2]}], PackedCollator(0)
+    (sent,), made = torch.utils.data.DataLoader(rows, collate_fn=collator, num_workers=1), collator(rows)
+    assert type(sent) is type(made) is dict and list(sent) == list(made)
+    torch.testing.assert_close(sent, made)

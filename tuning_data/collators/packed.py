@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tuning_data.collators._handover import for_handover
 from tuning_data.collators._rows import Row, document_lengths, labels_of, padded
 from tuning_data.store.block import IGNORE
 from tuning_data.store.ragged import offsets_of
@@ -31,19 +32,17 @@ class PackedCollator:
         positions = np.arange(ids.size) - np.repeat(edges[:-1], lengths)
         numbers = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(ids.shape)
         longest = int(lengths.max())
-        # One storage for each type, since a worker hands over every storage as a file of its own.
-        wide = torch.from_numpy(np.stack([ids, labels, positions.reshape(ids.shape)]))
-        narrow = torch.from_numpy(np.concatenate([(numbers - numbers[:, :1]).ravel(), edges], dtype=np.int32))
-        boundaries = narrow[ids.size :]
+        boundaries = torch.from_numpy(edges.astype(np.int32))
         # Transformers reads documents from the positions only when there is neither an attention mask nor a cache.
-        return {
-            "input_ids": wide[0],
-            "labels": wide[1],
-            "position_ids": wide[2],
+        batch = {
+            "input_ids": torch.from_numpy(ids),
+            "labels": torch.from_numpy(labels),
+            "position_ids": torch.from_numpy(positions.reshape(ids.shape)),
             "use_cache": False,
             "cu_seq_lens_q": boundaries,
             "cu_seq_lens_k": boundaries,
             "max_length_q": longest,
             "max_length_k": longest,
-            "seq_idx": narrow[: ids.size].view(ids.shape),
+            "seq_idx": torch.from_numpy(numbers - numbers[:, :1]),
         }
+        return for_handover(batch)
