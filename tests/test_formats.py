@@ -108,6 +108,13 @@ def test_a_last_reply_may_have_a_column_of_its_own(make, smol):
     assert trained(smol, make([chat("a", "b", "c") | {"output": ""}]).train_dataset[0]) == ["b<|im_end|>"]
 
 
+@pytest.mark.parametrize("beside", [{"output": 0}, {"completion": [reply("0")]}, {"completion": "", "output": "0"}])
+def test_a_reply_of_any_type_is_trained_or_refused(make, smol, beside):
+    assert trained(smol, make([chat("a", "b", "c") | beside]).train_dataset[0]) == ["b<|im_end|>", "0<|im_end|>"]
+    with pytest.raises(DataError, match="reply that is not in its `text`"):
+        make([{"text": "2 - 2?"} | beside]).prepare()
+
+
 def test_a_reply_beside_text_is_never_lost(make, smol):
     rows = [{"text": "Why? ", "response": "So."}]
     with pytest.raises(DataError, match="reply that is not in its `text`"):

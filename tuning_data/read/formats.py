@@ -142,9 +142,9 @@ class RecordReader:
 
     def _whole_text(self, found: Record, row: Record) -> Record:
         record = self._document(found, row)
-        reply = found.get("completion") or found.get("output")
         is_guessed = self._config.format == "auto" and "text" not in self._config.columns
-        if is_guessed and isinstance(reply, str) and reply.strip() not in record["text"]:
+        replies = [message.get("content") for message in self._reply_beside(found)] if is_guessed else []
+        if not all(isinstance(reply, str) and reply.strip() in record["text"] for reply in replies):
             raise BadRow(
                 "the row has a reply that is not in its `text`, and would be lost. "
                 "Set `columns: {prompt: text}` to train it, or `format: text` to train the text alone."
@@ -194,10 +194,8 @@ class RecordReader:
         """`messages`, or `prompt` and `completion`, where the row has both sides."""
         if "messages" in found:
             messages = self._messages.read(found["messages"], "the conversation")
-            if len(found) > 1 and not _ends_with_reply(messages):  # the last reply may have a column of its own
-                reply = found.get("completion") or found.get("output")
-                if isinstance(reply, str) and reply.strip():
-                    messages.append({"role": "assistant", "content": reply})
+            if len(found) > 1 and not _ends_with_reply(messages):
+                messages += self._reply_beside(found)
             return {"messages": messages}
         if "instruction" in found and "output" in found:
             answer = {"role": "assistant", "content": as_text(found["output"], "`output`")}
@@ -207,6 +205,16 @@ class RecordReader:
                 **{name: self._text_or_messages(found[name], f"`{name}`") for name in ("prompt", "completion")}
             )
         return None
+
+    def _reply_beside(self, found: Record) -> list[Message]:
+        """A reply in a column of its own, beside `messages` or `text`."""
+        for name in filter(found.__contains__, ("completion", "output")):
+            reply = self._text_or_messages(found[name], f"`{name}`")
+            if isinstance(reply, str):
+                reply = [{"role": "assistant", "content": reply}] if reply.strip() else []
+            if reply:
+                return reply
+        return []
 
     def _prompt(self, found: Record) -> Any:
         if "prompt" in found:
