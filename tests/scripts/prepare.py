@@ -21,6 +21,7 @@ def handler(row):
             raise ValueError("the builder's own words")
     if behaviour == "die" and row["input_ids"][0] == int(os.environ.get("DIE_AT", 100)):
         os.kill(int(os.environ["MAIN_PID"]), signal.SIGKILL)
+        time.sleep(60)  # or this worker could finish its shard before it notices that it is an orphan
     return row
 
 
