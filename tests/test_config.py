@@ -1,7 +1,12 @@
+import json
+import sys
 from pathlib import Path
 
 import pytest
+from rich.text import Text
 
+from tests.processes import command
+from tests.samples import SMOL, numbered, write_jsonl
 from tuning_data import ConfigError, DataConfig, DataModule, DatasetConfig
 from tuning_data.compat import load_recipe
 
@@ -34,6 +39,7 @@ training:
         ({"datasets": [{"path": "a", "name": "x"}, {"path": "b", "name": "x"}]}, "Two datasets"),
         ({"datasets": [{"path": "a", "columns": {"question": "prompt"}}]}, "ours: yours"),
         ({"stage": "dpo", "packing": True}, "cannot be packed"),
+        ({"datasets": [{"path": "a", "roles": ["user"]}]}, "datasets.0: roles: .*dictionary"),
         ({"stage": "pt", "max_length": 8, "overlap": 8}, "no room"),
         ({"stage": "pt", "response_template": "A:"}, "stage sft only"),
         ({"batch_tokens": 100}, "longest row"),
@@ -124,3 +130,62 @@ def test_names_that_look_like_numbers_stay_as_typed():
     Path("r.yaml").write_text("datasets:\n- {path: a, subset: 2023.10, handlers: [{name: h, split: 0.10}]}\n")
     (entry,) = load_recipe("r.yaml", ["data.datasets.0.revision=012e3"]).data.datasets
     assert (entry.subset, entry.revision, entry.handlers[0]["split"]) == ("2023.10", "012e3", 0.1)
+
+
+def test_what_is_no_recipe_is_refused(smol):
+    with pytest.raises(ConfigError, match="a mapping or a file's path, not a list"):
+        DataModule(["a.jsonl"], smol)
+    with pytest.raises(ConfigError, match="Expected a mapping"):
+        DataConfig.parse(["a.jsonl"])
+    Path("rows.json").write_text(" " * (5 << 20))
+    with pytest.raises(ConfigError, match="larger than a recipe can be.*under `datasets`"):
+        DataModule("rows.json", smol)
+
+
+@pytest.mark.parametrize("text", ["{{ messages }} and {% more %}", "[INST] be brief", "@home: yes: no"])
+def test_an_override_that_is_no_yaml_is_text(text):
+    assert load_recipe({"datasets": ["a"]}, [f"data.default_system={text}"]).data.default_system == text
+
+
+PREPARE = "--model", SMOL, "data.cache_dir=cache"
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        ({"data": {"datasets": ["rows.jsonl"]}}, "rows"),
+        ({"datasets": ["rows.jsonl"]}, "rows"),
+        ({"training_data_path": "rows.jsonl"}, "rows"),
+        ([{"text": "a b"}], "given"),
+        ({"text": "a b", "data": "a column"}, "given"),
+    ],
+)
+def test_a_json_file_is_a_recipe_or_data_by_its_content(capsys, content, name):
+    write_jsonl("rows.jsonl", numbered(1))
+    assert command("prepare", write_jsonl("given.json", [content]), *PREPARE, "--json") == 0
+    assert {name: own["rows_kept"] for name, own in json.loads(capsys.readouterr().out)["datasets"].items()} == {
+        name: 1
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("absent.py", "--import: there is no file absent.py."),
+        ("absent", "--import absent: No module named 'absent'."),
+        ("needy.py", "--import needy.py: No module named 'absent'."),
+    ],
+)
+def test_an_import_that_fails_is_named(name, message):
+    Path("needy.py").write_text("import absent")
+    assert command("prepare", "a.jsonl", *PREPARE, "--import", name) == f"Error: {message}"
+
+
+def test_a_terminal_gets_the_report_at_its_own_width_and_json_as_it_is(capsys, monkeypatch):
+    words = "prepare", write_jsonl("a_name_too_long_for_this_narrow_terminal.jsonl", numbered(3)), *PREPARE
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    assert command(*words) == 0
+    lines = Text.from_ansi(capsys.readouterr().out).plain.splitlines()
+    assert max(map(len, lines)) <= 80 and "3 rows for training." in lines
+    assert command(*words, "--json") == 0 and json.loads(capsys.readouterr().out)["train_rows"] == 3

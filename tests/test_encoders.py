@@ -2,7 +2,7 @@ import copy
 
 import numpy as np
 import pytest
-from tokenizers import normalizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from tests.samples import AWKWARD, WORDS, chats, sentences
 from tuning_data.encode import words
@@ -29,7 +29,17 @@ def normalizing(gpt2):
     return tokenizer
 
 
-@pytest.mark.parametrize("name", ["smol", "gpt2", "llama2", "normalizing", "t5"])
+@pytest.fixture(scope="module")
+def own_pattern(gpt2):
+    """`gigatoken` knows only the usual patterns, and leaves this one to `fastokens`."""
+    tokenizer, pattern = copy.deepcopy(gpt2), Regex(r" ?\p{L}+|\p{N}{1,2}|\s+|[^\s\p{L}\p{N}]+")
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(pattern, "isolated"), pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "llama2", "normalizing", "own_pattern", "t5"])
 def test_ids_and_spans_equal_the_reference(request, name):
     tokenizer, rng = request.getfixturevalue(name), np.random.default_rng(0)
     texts = sentences(300, words=[*WORDS, *AWKWARD, tokenizer.eos_token])
@@ -113,3 +123,12 @@ def test_a_pool_of_workers_gives_the_same_rows(make):
     rows = chats(6000)
     alone, pooled = (make(rows, num_workers=count, cache_dir=f"cache{count}").train_dataset for count in (1, 2))
     assert pooled.data.table.equals(alone.data.table)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_interrupt_is_not_taken_for_a_fast_encoders_refusal(is_loaded):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        CheckedEncoder([(lambda: interrupted) if is_loaded else interrupted], by_length, [])(["a"])

@@ -194,6 +194,10 @@ def test_rows_longer_than_a_shard_are_read_once(make, small_shards):
         ("a.csv", "question,kind\nwhy,text\nhow,chat\n", "a.csv:2: .*'question', 'kind'"),
         ("a.tsv", 'prompt\tcompletion\n"Hi" she said\tb\n', "quoted: false"),
         ("a.csv", "prompt,Prompt\na,b\n", "twice"),
+        ("a.csv", "sep=;\n", "no header"),
+        ("a.jsonl", '{"text": ' + "1" * 5000 + "}", "a.jsonl:1: the row is not usable JSON"),
+        ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "a.txt:3: .*not UTF-8.*`encoding`"),
+        ("a.txt", "one".encode("utf-16-le"), "a.txt:1: .*zero bytes.*`encoding`"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 15 else "",
 )
@@ -270,3 +274,91 @@ def test_parquet_keeps_the_nulls_of_other_columns(make):
         pa.Table.from_pylist([{"prompt": "a", "parameters": {"lo": None, "hi": 3}}]), "a.parquet"
     )
     assert make("a.parquet", stage="prompt").train_dataset[0]["parameters"] == {"lo": None, "hi": 3}
+
+
+@pytest.fixture
+def small_rows(small_shards, monkeypatch):
+    for module in ("shards", "lines", "tables", "text_files"):
+        monkeypatch.setattr(f"tuning_data.read.{module}.MAX_ROW_BYTES", 2000)
+
+
+@pytest.mark.parametrize(
+    ("entry", "place"),
+    [
+        ({"path": "a.txt.gz"}, "a.txt.gz:3"),
+        ({"path": "a.txt", "document": "paragraph"}, "a.txt:3"),
+        ({"path": "a.txt", "document": "file"}, "a.txt:1"),
+        ({"path": "a.parquet"}, "a.parquet, row 3"),
+    ],
+)
+def test_every_reader_names_the_place_of_a_huge_row(make, small_rows, entry, place):
+    lines = ["one", "", "a" * 9000, "two"]
+    written("a.txt.gz", gzip.compress(Path(written("a.txt", "\n".join(lines))).read_bytes()))
+    pyarrow.parquet.write_table(pa.table({"text": lines}), "a.parquet")
+    with pytest.raises(DataError, match=f"^{place}: a row is larger than the limit"):
+        make(entry).prepare()
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.parquet.gz"])
+def test_a_table_of_many_shards_keeps_its_order_and_row_numbers(make, small_shards, name):
+    pyarrow.parquet.write_table(pa.Table.from_pylist([*numbered(300), {"input_ids": [-1]}]), "a.parquet")
+    written("a.parquet.gz", gzip.compress(Path("a.parquet").read_bytes()))
+    data = make(name, on_bad_row="skip")
+    assert first_ids(data.train_dataset) == list(range(100, 400))
+    assert data.report.datasets["a"].bad_rows[0].startswith(f"{name}, row 301: ")
+    assert len(list(Path("cache").rglob("*.shard"))) > 3
+
+
+def test_a_datasets_transform_applies_and_its_rows_keep_their_numbers(make, monkeypatch):
+    monkeypatch.setattr("tuning_data.read.tables._PART_ROWS", 2)
+    dataset = datasets.Dataset.from_dict({"number": [5, 6, 7, -1, 9]})
+    data = make(dataset.with_transform(lambda rows: {"input_ids": [[n, n] for n in rows["number"]]}), on_bad_row="skip")
+    assert first_ids(data.train_dataset) == [5, 6, 7, 9]
+    assert data.report.datasets["rows"].bad_rows[0].startswith("rows, row 4: ")
+
+
+def test_data_files_choose_and_order_the_files_of_a_folder(make):
+    write_numbered("d/x/a.jsonl", "d/x/b1.jsonl", "d/x/b2.jsonl", "d/x/c.jsonl", "d/a.jsonl")
+    assert numbers_in(make, {"path": "d", "data_dir": "x", "data_files": ["b*.jsonl", "a.jsonl"]}) == [1, 2, 0]
+    with pytest.raises(DataError, match="nothing in d matches 'c.jsonl'. Check `data_files`"):
+        make({"path": "d", "data_files": ["a.jsonl", "c.jsonl"]}).prepare()
+
+
+def test_files_of_unknown_type_in_a_folder_are_named(make, caplog):
+    write_numbered("d/a.jsonl", "d/b.dump")
+    assert numbers_in(make, "d") == [0] and "unknown type: ['d/b.dump']" in caplog.text
+    assert numbers_in(make, {"path": "d", "file_type": "json"}) == [0, 1]
+
+
+def test_a_split_that_is_not_there_is_never_taken_for_the_whole(make):
+    write_numbered("d/all.jsonl")
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
+    for path, split, message in (
+        ("d", "test", "No file in d is named after the split 'test'"),
+        ("saved", "trian", "no split 'trian'.*Did you mean 'train'"),
+        ("d", "train[:1]", "only Hub datasets take the split.*max_samples"),
+    ):
+        with pytest.raises(DataError, match=message):
+            make({"path": path, "split": split}).prepare()
+
+
+def test_a_damaged_save_to_disk_folder_is_named(make):
+    datasets.Dataset.from_list(ROWS).save_to_disk("saved")
+    written("saved/state.json", "{")
+    with pytest.raises(DataError, match="Cannot read saved: "):
+        make("saved").prepare()
+    with pytest.raises(DataError, match="tokenized_path saved cannot be opened"):
+        make(tokenized_path="saved").prepare()
+
+
+@pytest.mark.parametrize("saved", [None, "saved"])
+@pytest.mark.parametrize("path", ["~no-such-user/a.jsonl", "a" * 300], ids=["home", "long"])
+def test_a_path_that_the_system_refuses_is_a_data_error(make, path, saved):
+    with pytest.raises(DataError, match="Cannot read"):
+        make(path, tokenized_path=saved).prepare()
+
+
+def test_a_row_that_cannot_be_parsed_is_written_to_the_rejected_file_too(make):
+    report = make(written("a.csv", "prompt,completion\na,b\nc,d,e\n"), on_bad_row="skip").report.datasets["a"]
+    entry = json.loads(Path(report.rejected_file).read_text())
+    assert entry["place"] == "a.csv:3" and "['c', 'd', 'e']" in entry["row"]

@@ -1,9 +1,10 @@
+import copy
 import json
 
 import pytest
 
 from tests.samples import chat, documents, reply, trained, user, write_jsonl
-from tuning_data import DataError
+from tuning_data import ConfigError, DataError
 
 SYSTEM = {"role": "system", "content": "s"}
 WHOLE = [SYSTEM, user("a"), reply("b"), user("c\nd"), reply("e")]
@@ -26,6 +27,17 @@ TURNS = [("human", "a"), ("gpt", "b"), ("Human", "c\nd"), ("GPT", "e")]
             {"log": [{"who": "rules", "said": "s"}, *({"who": role, "said": text} for role, text in TURNS)]},
             {"columns": {"messages": "log", "role": "who", "content": "said"}, "roles": {"rules": "system"}},
         ),
+        (
+            {
+                "messages": [
+                    SYSTEM,
+                    *({"role": role, "content": each["content"]} for role, each in zip("xzyz", WHOLE[1:])),
+                ]
+            },
+            {"roles": {"user": ["x", "y"], "assistant": "z"}},
+        ),
+        ({"messages": tuple(WHOLE)}, {}),
+        ({"messages": [*WHOLE[:-1], reply(None, refusal="e")]}, {}),
     ],
 )
 def test_every_layout_of_one_conversation(make, smol, row, options):
@@ -60,6 +72,8 @@ def test_pretokenized_rows(make, row, expected):
         ({"messages": [user("a"), {"role": "assistant"}]}, "neither content nor a tool call"),
         ({"messages": ["hello"]}, "role and content"),
         ({"messages": []}, "empty"),
+        ({"Text": "a", "TEXT": "b"}, r"\['Text', 'TEXT'\] could each be 'text'"),
+        ({"messages": [user("a"), reply([{"type": "text", "text": "b", "weight": 0}])]}, "Flag whole messages"),
         ({"instruction": "a", "output": 1.5}, "must be text"),
         ({"prompt": "a", "completion": "b", "system": "s"}, "`system` would be lost"),
         ({"prompt": "a", "query": "b", "response": "c"}, "`query` would be lost"),
@@ -165,3 +179,36 @@ def test_a_bad_row_with_an_image_does_not_spoil_the_next(make):
 def test_a_mask_of_another_length_is_refused_for_an_encoder(make, t5):
     with pytest.raises(DataError, match="`attention_mask` has 1 values"):
         make([{"input_ids": [5, 6], "attention_mask": [1], "labels": [7]}], t5).prepare()
+
+
+def test_a_mapped_column_must_be_there_unless_it_is_optional(make):
+    columns = {"prompt": "q", "completion": "a", "system": "rules"}
+    assert len(make({"path": [{"q": "x", "a": " y"}], "columns": columns}).train_dataset) == 1
+    with pytest.raises(DataError, match=r"`columns` names 'a', but the row has \['q', 'completion'\]"):
+        make({"path": [{"q": "x", "completion": " y"}], "columns": columns}).prepare()
+
+
+def test_a_row_of_padding_alone_is_dropped_and_counted(make):
+    data = make([{"input_ids": [0, 0], "attention_mask": [0, 0]}, {"input_ids": [5, 6]}])
+    assert data.train_dataset["input_ids"] == [[5, 6]]
+    assert data.report.datasets["rows"].dropped == {"nothing to train": 1}
+
+
+def test_documents_reach_a_template_that_reads_them(make, smol):
+    row = chat("a", "b") | {"documents": [{"title": "Rivers", "text": "They flow."}]}
+    source = "{% for each in documents or [] %}{{ each.title }}: {{ each.text }}\n{% endfor %}" + smol.chat_template
+    data = make([row], chat_template=source)
+    expected = smol.apply_chat_template(row["messages"], documents=row["documents"], chat_template=source)
+    assert data.train_dataset[0]["input_ids"] == expected["input_ids"] and not data.report.datasets["rows"].notes
+
+
+def test_a_value_from_python_that_has_no_json_is_a_bad_row(make):
+    with pytest.raises(DataError, match="row 1: a value cannot be written as JSON"):
+        make([{"messages": [user("a", seen=10**5000), reply("b")]}]).prepare()
+
+
+def test_text_needs_a_tokenizer_with_eos(make, llama2):
+    tokenizer = copy.deepcopy(llama2)
+    tokenizer.eos_token = None
+    with pytest.raises(ConfigError, match="no EOS token"):
+        make([{"text": "a"}], tokenizer).prepare()

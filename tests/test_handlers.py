@@ -51,6 +51,9 @@ def test_registered_and_passed_functions(make, smol):
         ),
         ({"name": "template", "template": "{{ row.get('missing') }}"}, "null value"),
         (lambda row: [row], "must return a dict"),
+        ({"name": "select_columns", "columns": "reply"}, "no column 'reply'; the row has .*'answer'"),
+        ({"name": "rename_columns", "columns": {"junk": "answer"}}, "'answer' exists already"),
+        ({"name": "duplicate_column", "column": "junk", "to": "answer"}, "'answer' exists already"),
         ({"name": "template", "template": "{{ missing }}"}, "a.jsonl:1: handler 'template'.*missing"),
         ({"name": "template", "template": "{{ answer.__class__.__mro__ }}"}, "SecurityError"),
     ],
@@ -65,6 +68,7 @@ def test_a_failure_names_the_handler_and_the_row(make, handler, message):
     [
         ("apend_eos", "Did you mean 'append_eos'"),
         ("os.system", "Unknown handler"),
+        ({"column": "text"}, "needs a `name`"),
         ({"name": "filter_length", "maximum": 3}, "column, min, max"),
         ({"name": "template", "template": "{{ open"}, "line 1"),
     ],
@@ -156,3 +160,57 @@ def test_state_that_is_no_content_leaves_the_key_alone(make):
     handler = noting([].append, random.Random().shuffle, np.random.default_rng().random)
     for _ in range(2):
         assert len(make({"path": ROWS, "handlers": [handler]}, tokenized_path="saved").train_dataset) == 2
+
+
+def test_a_handler_may_be_registered_under_another_name(make, smol):
+    register_handler("first_way")(lambda row: {"text": row["answer"]})
+    register_handler(name="second_way")(lambda row: {"text": row["text"] + "!"})
+    assert texts(smol, make({"path": ROWS[:1], "handlers": ["first_way", "second_way"]})) == ["1!<|im_end|>"]
+
+
+def holding(definition, use):
+    return f"{definition}\nheld = Held()\ndef handler(row):\n    return {{'text': {use}}}"
+
+
+METHOD = "    def word(self):\n        return 'WORD'"
+REACHED = {
+    "partial": "def say(row, word):\n    return {'text': word}\nhandler = functools.partial(say, word='WORD')",
+    "module": "from own import words\ndef handler(row):\n    return {'text': words.word()}",
+    "late import": "def handler(row):\n    from own.words import word\n    return {'text': word()}",
+    "late relative import": "def handler(row):\n    from .words import word\n    return {'text': word()}",
+    "late import of a sibling": "def handler(row):\n    from . import words\n    return {'text': words.word()}",
+    "attribute": holding("class Held:\n    def __init__(self):\n        self.word = ''", "held.word")
+    + "\nheld.word = 'WORD'",
+    "property": holding(f"class Held:\n    @property\n{METHOD}", "held.word"),
+    "cached property": holding(f"class Held:\n    @functools.cached_property\n{METHOD}", "Held.word.func(held)"),
+    "slots": holding(f"class Held:\n    __slots__ = ()\n{METHOD}", "held.word()"),
+    "named tuple": holding(f"class Held(typing.NamedTuple):\n{METHOD}", "held.word()"),
+    "lock": "lock = threading.Lock()\ndef handler(row):\n    with lock:\n        return {'text': 'WORD'}",
+    "generator": "idle = (x for x in ())\ndef handler(row):\n    return {'text': next(idle, 'WORD')}",
+    "absent package": "def handler(row):\n    try:\n        import absent.part\n"
+    "    except ImportError:\n        return {'text': 'WORD'}",
+}
+
+
+@pytest.mark.parametrize("way", REACHED)
+def test_the_key_follows_a_handler_however_it_reaches_a_value(make, llama2, monkeypatch, tmp_path, way):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("own").mkdir()
+    sources = {"__init__": "", "words": "def word():\n    return 'WORD'"}
+    sources["handlers"] = f"import functools, threading, typing\n{REACHED[way]}"
+    for word in ("river", "stone", "river"):
+        for name, source in sources.items():
+            Path("own", f"{name}.py").write_text(source.replace("WORD", word))
+        for name in ("own", "own.words", "own.handlers"):
+            sys.modules.pop(name, None)
+        handler = importlib.import_module("own.handlers").handler
+        assert word in texts(llama2, make({"path": ROWS[:1], "handlers": [handler]}, llama2))[0]
+    assert len(list(Path("cache").rglob("*.shard"))) == 2
+
+
+def test_a_class_that_a_notebook_defines_is_part_of_the_key(make, smol):
+    for word in ("one", "two"):
+        cell = {"__name__": "__main__"}
+        exec(f"class Saying:\n    def __call__(self, row):\n        return {{'text': {word!r}}}", cell)
+        assert texts(smol, make({"path": ROWS[:1], "handlers": [cell["Saying"]()]})) == [word + "<|im_end|>"]

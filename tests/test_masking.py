@@ -299,3 +299,126 @@ def test_the_callers_tokenizer_is_unchanged(make, gpt2):
     before = tokenizer.backend_tokenizer.to_str()
     assert len(make([chat("one two", "three four")], tokenizer, chat_template=PLAIN).train_dataset[0]["input_ids"]) > 3
     assert (tokenizer.backend_tokenizer.to_str(), tokenizer.pad_token, tokenizer.chat_template) == (before, None, None)
+
+
+def each_message(body):
+    return "{% for m in messages %}{{ " + body + " }}{% endfor %}"
+
+
+RUNS_REPLIES_TOGETHER = each_message("'<u>' + m.content + '<a>' if m.role == 'user' else m.content") + END
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "what"),
+    [
+        (each_message("m.content"), chat(*"abcd")["messages"], "one message ends and the next starts"),
+        (PLAIN.replace("in messages", "in messages | reverse"), chat(*"abcd")["messages"], "a reply starts in"),
+        (
+            each_message("m.content if m.role == 'user' else ' <' + m.content + '> ' + eos_token"),
+            chat(*"abcd")["messages"],
+            "a reply starts or ends",
+        ),
+        (
+            PLAIN.replace("if m.role == 'assistant'", "if loop.last or loop.nextitem.role != 'system'"),
+            [user("a"), reply("b"), {"role": "system", "content": "s"}, user("c"), reply("d")],
+            "a reply ends",
+        ),
+        (RUNS_REPLIES_TOGETHER, [user("a"), reply("b", train=False), reply("c")], "a trained reply parts from"),
+        (PLAIN, [user("", train=True), reply("b")], "message 1 lies"),
+    ],
+    ids=range(6),
+)
+def test_a_reply_that_cannot_be_located_is_never_guessed(make, source, messages, what):
+    with pytest.raises(DataError, match=f"row 1: cannot tell where {what}.*`chat_template`"):
+        make([{"messages": messages}], chat_template=source).prepare()
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "expected"),
+    [
+        (RUNS_REPLIES_TOGETHER, [user("a"), reply("b"), reply("c")], "bc" + END),
+        (each_message("m.content + eos_token"), [user("a", train=True), reply("b", train=False)], "a" + END),
+        (
+            "Q: {{ messages[0].content }}\nA:{% if messages[1] %} {{ messages[1].content + eos_token }}{% endif %}",
+            [user("a"), reply("b")],
+            " b" + END,
+        ),
+    ],
+    ids=["no end between replies", "no header", "one exchange only"],
+)
+def test_bare_templates(make, smol, source, messages, expected):
+    row = make([{"messages": messages}], chat_template=source).train_dataset[0]
+    assert (row["input_ids"], trained(smol, row)) == (ids_of(smol, messages, chat_template=source), [expected])
+
+
+def test_a_template_that_shows_no_reply_is_refused_with_its_own_reason_if_it_has_one(make):
+    with pytest.raises(ConfigError, match="leaves out the assistant's replies"):
+        make([chat("a", "b")], chat_template="{{ messages[0].content }}").prepare()
+    with pytest.raises(DataError, match="refuses this conversation: Needs a language"):
+        make([chat("a", "b")], chat_template="{{ raise_exception('Needs a language') }}").prepare()
+
+
+def test_text_needs_no_usable_template(make, smol):
+    assert trained(smol, make([{"text": "a b"}], chat_template="{{ strftime_now('%Y') }}").train_dataset[0]) == [
+        "a b" + END
+    ]
+
+
+def test_named_templates_need_a_default(make, llama2):
+    tokenizer = copy.deepcopy(llama2)
+    tokenizer.chat_template = {"rag": PLAIN, "tool_use": PLAIN}
+    with pytest.raises(ConfigError, match=r"\['rag', 'tool_use'\] and no default"):
+        make([chat("a", "b")], tokenizer).prepare()
+
+
+def test_tools_that_a_template_knows_nothing_of_are_an_error(make):
+    with pytest.raises(DataError, match="leaves out the row's `tools`"):
+        make([chat("a", "b") | {"tools": [TOOL]}]).prepare()
+
+
+def test_rows_of_more_shapes_than_are_remembered(make, monkeypatch):
+    expected = make(chats(20)).train_dataset.to_list()
+    monkeypatch.setattr("tuning_data.encode.chat._MAX_LAYOUTS", 2)
+    assert make(chats(20), cache_dir="other").train_dataset.to_list() == expected
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "text", "message"),
+    [
+        (None, "a</s>", "this tokenizer cannot keep as text"),
+        ("t5", "a</s>", "turns a typed '</s>' into the control token itself"),
+        ("llama2", "a</s>\U000f7d31", "both a control token and the character"),
+    ],
+    ids=["no offsets", "a piece of the vocabulary", "the stand-in"],
+)
+def test_a_control_token_that_cannot_stay_text_is_a_bad_row(make, request, tokenizer, text, message):
+    tokenizer = request.getfixturevalue(tokenizer) if tokenizer else ByT5Tokenizer()
+    with pytest.raises(DataError, match=f"{message}.*control_tokens: keep"):
+        make([chat(text, "b")], tokenizer, chat_template=PLAIN).prepare()
+
+
+@pytest.mark.parametrize(("train_on", "expected"), [("last", " d e"), ("all", "a b c d e")])
+def test_train_on_applies_to_segments(make, gpt2, train_on, expected):
+    segments = [{"text": text, "label": text not in ("a", " c")} for text in ("a", " b", " c", " d", " e")]
+    assert trained(gpt2, make([{"segments": segments}], gpt2, train_on=train_on).train_dataset[0]) == [expected]
+
+
+def test_train_on_all_does_not_overrule_a_flag(make):
+    with pytest.raises(DataError, match="`train: false`, which `train_on: all` would overrule"):
+        make([{"messages": [user("a"), reply("b", train=False), user("c"), reply("d")]}], train_on="all").prepare()
+
+
+def test_every_spelling_of_reasoning_and_of_a_tools_result_gives_the_same_tokens(make, smol):
+    call = {"name": "add", "arguments": {"n": 3}}
+
+    def row(calling, result):
+        return {"messages": [user("sum?"), calling, {"role": "tool", "content": result}, reply("3")]}
+
+    rows = [
+        row(reply("", reasoning_content="why", tool_calls=[call]), '{"sum": "é"}'),
+        row(reply([{"type": "thinking", "thinking": "why"}], tool_calls=[call]), {"sum": "é"}),
+        row(reply([{"type": "reasoning", "text": "why"}], tool_calls=[call]), {"sum": "é"}),
+        row({"from": "function_call", "value": f"<think>\nwhy\n</think>\n\n{json.dumps(call)}"}, {"sum": "é"}),
+    ]
+    first, *others = make(rows, chat_template=template("qwen3")).train_dataset
+    assert others == [first] * 3 and trained(smol, first)[0].startswith("<think>\nwhy\n</think>\n\n<tool_call>")

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from tests.processes import command
 from tests.samples import AWKWARD, WORDS, documents, first_ids, sentences, write_jsonl
@@ -197,3 +199,77 @@ def test_a_recipes_keys_that_the_command_cannot_honour_are_named(capsys):
     write_jsonl("a.jsonl", [{"text": "a"}] * 2)
     assert command("megatron", "r.json", "--output-prefix", "o") == 0
     assert "whatever these say: deduplicate" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (GPT2, "Give --input, --hf-dataset, --merge or a recipe"),
+        (("--input", "a.jsonl"), "Give --tokenizer-model"),
+        (("--input", "a.jsonl", "b.jsonl", *GPT2), "Unexpected argument 'b.jsonl'"),
+        (("--input", "a.jsonl", "--tokenizer-model", "a.jsonl"), "pass --tokenizer-type HuggingFaceTokenizer"),
+        (("r.yaml", "data.datasets.0.max_samples=1"), "writes whole files as they are"),
+    ],
+)
+def test_a_mistaken_command_writes_nothing(words, message):
+    write_jsonl("a.jsonl", [{"text": "one"}])
+    Path("r.yaml").write_text(json.dumps({"model": GPT2[3], "data": {"datasets": ["a.jsonl"]}}))
+    assert message in command("megatron", *words, "--output-prefix", "o")
+    assert not list(Path().glob("*o_text*"))
+
+
+def test_a_model_without_bos_or_eos_is_not_given_a_wrong_id():
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(50)), model_prefix="bare", vocab_size=40, bos_id=-1, eos_id=-1, minloglevel=2
+    )
+    source, model = write_jsonl("a.jsonl", [{"text": "river"}]), ("--tokenizer-model", "bare.model")
+    words, without_bos = (
+        ("megatron", "--input", source, "--output-prefix", "o"),
+        ("--tokenizer-type", "GPTSentencePieceTokenizer"),
+    )
+    assert "has no BOS" in command(*words, *model)
+    assert "--append-eod needs an EOS" in command(*words, *model, *without_bos, "--append-eod")
+    assert convert(source, *model, *without_bos) == sentencepiece.SentencePieceProcessor("bare.model").encode(["river"])
+
+
+def test_half_a_character_is_a_bad_line(gpt2, capsys):
+    assert convert(write_jsonl("a.jsonl", [{"text": "é\ud83d"}, {"text": "é"}]), *GPT2) == [gpt2.encode("é")]
+    assert "a.jsonl:1: `text` holds half of a character" in capsys.readouterr().err
+
+
+def test_a_file_of_unknown_type_is_read_as_text(gpt2):
+    Path("wiki.raw").write_text("one\ntwo\n")
+    assert convert("wiki.raw", *GPT2) == gpt2(["one", "two"])["input_ids"]
+
+
+def test_hf_dataset_wins_over_input_with_a_warning(gpt2, capsys):
+    write_jsonl("local/train.jsonl", [{"text": "one"}])
+    assert convert(write_jsonl("a.jsonl", [{"text": "two"}]), "--hf-dataset", "local", *GPT2) == [gpt2.encode("one")]
+    assert "not --input" in capsys.readouterr().err
+
+
+def test_an_id_past_a_gap_in_the_vocabulary_never_wraps():
+    words = Tokenizer(models.WordLevel({"?": 0, "far": 70_000}, "?"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("gapped")
+    source = write_jsonl("a.jsonl", [{"text": "far"}])
+    assert "70000 does not fit" in command("megatron", "--input", source, "--output-prefix", "o", *GPT2[:3], "gapped")
+    assert not list(Path().glob("*o_text*"))
+
+
+def test_a_document_too_long_to_count_is_refused(make):
+    with open("a.idx", "wb") as index, open("a.bin", "wb") as tokens:
+        Index(np.dtype("u1"), np.full(2, 2**30, np.int32), np.array([0, 2])).write(index)
+        tokens.truncate(2**31)  # sparse, so it takes no room
+    with pytest.raises(DataError, match="over 2 billion tokens"):
+        make("a", stage="pt").prepare()
+
+
+def test_a_prefix_is_for_pt_and_ul2(make):
+    with pytest.raises(DataError, match="fits the stages pt and ul2"):
+        make(write_with_megatron("a", [[[5, 6]]])).prepare()
+
+
+def test_a_saved_folder_notices_that_its_prefix_has_changed(make):
+    make(write_with_megatron("a", [[[5, 6]]]), stage="pt", tokenized_path="saved").prepare()
+    with pytest.raises(DataError, match=r"a\.bin of dataset 'a' is new or has changed"):
+        make(write_with_megatron("a", [[[5, 7]]]), stage="pt", tokenized_path="saved").prepare()

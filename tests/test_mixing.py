@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.samples import chat, documents, first_ids, numbered, sentences
-from tuning_data import DataError
+from tuning_data import ConfigError, DataError
 
 
 def dataset(name, count, first, length=4, **keys):
@@ -135,3 +135,22 @@ def test_evaluation_sets_keep_their_names_or_merge(make):
     assert make(numbered(3)).eval_dataset is None
     with pytest.raises(DataError, match="leaves none"):
         make(numbered(3), eval_size=3).prepare()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_count_is_met_by_passing_over_copies_that_would_overshoot_it(make, seed):
+    data = make(numbered(30) * 5 + numbered(6, first=200), eval_size=7, seed=seed)
+    held = first_ids(data.eval_dataset)
+    assert len(held) == 7 and not set(held) & set(first_ids(data.train_dataset))
+
+
+@pytest.mark.parametrize(
+    ("stop", "error", "message"),
+    [
+        ("first_exhausted", DataError, "'b' gives no row before the mix stops"),
+        ("all_exhausted", ConfigError, "past 2 billion rows"),
+    ],
+)
+def test_weights_too_far_apart_are_refused(make, stop, error, message):
+    with pytest.raises(error, match=f"{message}.*`weight`"):
+        make(datasets=[dataset("a", 5, 100), dataset("b", 5, 200, weight=1e-10)], stop=stop).prepare()

@@ -194,3 +194,14 @@ def test_options_that_the_trainer_takes_once(make, smol, caplog):
     assert args("prompt", trl.GRPOConfig, thinking).chat_template_kwargs == {"enable_thinking": False}
     with pytest.raises(ConfigError, match="takes one `chat_template_kwargs`"):
         args("prompt", trl.GRPOConfig, thinking, {})
+
+
+def test_the_sides_of_a_pair_may_be_json_cells(make):
+    cells = {"messages": PAIR["prompt"], "chosen": PAIR["chosen"], "rejected": PAIR["rejected"]}
+    entry = {"path": [{name: json.dumps(value) for name, value in cells.items()}], "format": "messages"}
+    assert make(entry, stage="dpo").train_dataset.to_list() == [PAIR]
+
+
+def test_a_label_needs_a_reply_to_judge(make):
+    with pytest.raises(DataError, match="must end with the assistant's reply that `label` judges"):
+        make([chat("q", "a", "more?") | {"label": True}], stage="kto").prepare()

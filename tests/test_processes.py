@@ -3,16 +3,20 @@
 import json
 import os
 import signal
+import sys
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 from tests.processes import SCRIPTS, free_port, launch_two, start
-from tests.samples import chats, numbered, write_jsonl
+from tests.samples import chats, first_ids, numbered, write_jsonl
+from tuning_data import ConfigError, DataError
 
 
 @pytest.fixture(scope="module")
@@ -171,3 +175,70 @@ def test_ray_gives_the_local_result_even_when_a_worker_is_killed(make, small_sha
         if "raylet" in child.name() and child.status() != psutil.STATUS_ZOMBIE
     ]
     assert not web_requests
+
+
+def test_a_failure_on_a_ray_worker_is_a_data_error(make, llama2, web_requests):
+    driver = os.getpid()
+
+    def failing(row):
+        if os.getpid() != driver:
+            row["input_ids"] = type("Broken", (), {"tolist": lambda self: 1 / 0})()
+        return row
+
+    with pytest.raises(DataError, match="(?s)A Ray worker failed: .*ZeroDivisionError.*Run again"):
+        make({"path": numbered(2), "handlers": [failing]}, llama2, executor="ray").prepare()
+    assert not web_requests
+
+
+def test_without_ray_the_extra_is_named(make, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match="the extra `ray`"):
+        make(numbered(2), executor="ray").prepare()
+
+
+def test_no_local_cluster_stands_in_for_one_that_cannot_be_reached(make, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{free_port()}")
+    monkeypatch.setattr(
+        "ray.init", connect := mock.Mock(side_effect=ConnectionError("refused"))
+    )  # it tries for minutes
+    with pytest.raises(ConfigError, match="RAY_ADDRESS names: refused"):
+        make(numbered(2), executor="ray").prepare()
+    connect.assert_called_once()
+
+
+def test_a_row_too_large_for_shared_memory_reaches_a_worker(make, llama2):
+    path = write_jsonl("a.jsonl", [row | {"padding": "x" * (5 << 20)} for row in numbered(2)])
+    assert first_ids(make(path, llama2, num_workers=2).train_dataset) == [100, 101]
+
+
+def test_a_worker_that_dies_is_reported(make, llama2):
+    driver = os.getpid()
+
+    def dying(row):
+        return row if os.getpid() == driver else os.kill(os.getpid(), signal.SIGKILL)
+
+    entry = {"path": [numbered(1)[0] | {"padding": "x" * 600_000}], "handlers": [dying]}
+    with pytest.raises(DataError, match="A worker process died.*`num_workers`"):
+        make(entry, llama2, num_workers=2).prepare()
+
+
+@pytest.fixture
+def second_rank(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+
+
+def test_a_rank_builds_by_itself_when_the_first_never_begins(make, second_rank, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr("tuning_data.build.rendezvous.ABSENT_BUILDER_SECONDS", 0.2)
+    assert first_ids(make(numbered(2)).train_dataset) == [100, 101]
+
+
+def test_a_node_that_never_begins_is_not_waited_for(make, second_rank, monkeypatch):
+    monkeypatch.setattr("tuning_data.build.nodes._LATE_NODE_SECONDS", 0.2)
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=torch.distributed.HashStore())
+    try:
+        assert first_ids(make(numbered(2)).train_dataset) == [100, 101]
+    finally:
+        torch.distributed.destroy_process_group()

@@ -2,8 +2,10 @@
 
 import gzip
 import hashlib
+import io
 import json
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -17,6 +19,9 @@ from tests.samples import first_ids, numbered
 from tuning_data import DataError
 
 CONTENT = "".join(json.dumps(row) + "\n" for row in numbered(400, 20)).encode()
+with zipfile.ZipFile(ZIPPED := io.BytesIO(), "w") as archive:
+    archive.writestr("a.jsonl", CONTENT)
+WEB_FILES = {"/a.jsonl": CONTENT, "/a.jsonl.gz": gzip.compress(CONTENT), "/a.jsonl.zip": ZIPPED.getvalue()}
 COMMIT = "a" * 40
 CARD = """\
 ---
@@ -53,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, with_body):
         path = unquote(urlsplit(self.path).path)
         is_hub = "/datasets/" in path
-        body = self.hub(path) if is_hub else {"/a.jsonl": CONTENT, "/a.jsonl.gz": gzip.compress(CONTENT)}.get(path)
+        body = self.hub(path) if is_hub else WEB_FILES.get(path)
         if is_hub and self.headers["Authorization"] != "Bearer secret":
             body = None
         self.send_response(404 if body is None else 200)
@@ -87,7 +92,7 @@ def server(monkeypatch):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
-@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz?signature=x"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz?signature=x", "a.jsonl.zip"])
 def test_urls(make, server, name, streaming):
     assert sorted(first_ids(make(f"{server.url}/{name}", streaming=streaming).train_dataset)) == list(range(100, 500))
 
@@ -129,6 +134,7 @@ def texts(download, **keys):
 assert texts(True) == texts(False) == texts(True, revision="a" * 40) == ["007", "2024-01-01"], texts(True)
 assert texts(True, subset=None, split=None, data_files="one.jsonl") == ["wrong"]
 assert "Did you mean 'dev'" in texts(True, split="devv")
+assert texts(True, split="dev[:1]") == ["007"], texts(True, split="dev[:1]")
 assert "token" in texts(True, path="team/other", token="wrong")
 """
 
@@ -168,3 +174,29 @@ def test_the_megatron_command_and_a_registry_read_from_the_hub(server, tmp_path,
     expected = [index for text in ("007", "2024-01-01") for index in gpt2(text)["input_ids"]]
     for prefix in ("whole", "streamed"):
         assert np.fromfile(f"{prefix}_text_document.bin", np.uint16).tolist() == expected
+
+
+def test_a_file_elsewhere_is_read_in_ranges_that_keep_its_line_numbers(make, small_shards):
+    fsspec.filesystem("memory").pipe("/ranges/a.jsonl", CONTENT + b"broken\n")
+    data = make("memory://ranges/a.jsonl", on_bad_row="skip")
+    assert first_ids(data.train_dataset) == list(range(100, 500))
+    assert data.report.datasets["a"].bad_rows[0].startswith("memory://ranges/a.jsonl:401: ")
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [("memory://splits", "^/splits holds files of several splits"), ("nothing://a/b", "^Cannot read nothing://a/b: ")],
+)
+def test_a_url_that_cannot_be_listed_is_named(make, url, message):
+    fsspec.filesystem("memory").pipe({"/splits/train.jsonl": CONTENT, "/splits/test.jsonl": CONTENT})
+    with pytest.raises(DataError, match=message):
+        make(url).prepare()
+
+
+def test_a_saved_folder_knows_its_url_without_fetching_it(make, server):
+    make(f"{server.url}/a.jsonl?signature=old", tokenized_path="saved").prepare()
+    gets = server.gets
+    assert len(make(f"{server.url}/a.jsonl?signature=new", tokenized_path="saved").train_dataset) == 400
+    with pytest.raises(DataError, match="the source of dataset 'a' is another"):
+        make(f"{server.url}/a.jsonl.gz", tokenized_path="saved").prepare()
+    assert server.gets == gets

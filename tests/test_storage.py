@@ -12,6 +12,8 @@ from pathlib import Path
 
 import datasets
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 from tests.processes import python
 from tests.samples import ROOT, SMOL, chat, chats, first_ids, numbered, template, trained, write_jsonl
@@ -273,3 +275,42 @@ def test_the_dataset_behaves_as_any_other(make):
     assert len(dataset.filter(lambda row: len(row["seq_lengths"]) == 2)) == 4
     assert dataset.rename_column("labels", "x").remove_columns("input_ids")[0].keys() == {"x", "seq_lengths"}
     assert datasets.concatenate_datasets([dataset, dataset]).to_list() == rows * 2
+
+
+@pytest.mark.parametrize("paths", [["b.jsonl", "a.jsonl"], ["a.jsonl"]])
+def test_files_that_were_reordered_or_taken_out_are_a_difference(make, paths):
+    both = [write_jsonl("a.jsonl", numbered(2)), write_jsonl("b.jsonl", numbered(3))]
+    make({"path": both, "name": "d"}, tokenized_path="saved").prepare()
+    with pytest.raises(DataError, match="files of dataset 'd' are fewer than they were, or in another order"):
+        make({"path": paths, "name": "d"}, tokenized_path="saved").prepare()
+
+
+def test_a_missing_file_is_named(make, saved):
+    Path("saved/train/state.json").unlink()
+    with pytest.raises(DataError, match="saved is damaged: train/state.json is missing"):
+        make(tokenized_path="saved").prepare()
+
+
+def test_a_cache_that_is_pruned_under_a_run_says_so(make):
+    sent_to_a_worker = pickle.dumps(make(numbered(3)).train_dataset)
+    shutil.rmtree("cache")
+    with pytest.raises(DataError, match="The cache lost .* Start again"):
+        pickle.loads(sent_to_a_worker)[0]
+
+
+def test_a_loader_serves_a_dataset_that_was_reordered_or_formatted(make):
+    dataset = make(numbered(4)).train_dataset
+
+    def batch(dataset):
+        return next(iter(DataLoader(dataset, 4, collate_fn=list)))
+
+    assert first_ids(batch(dataset.select([3, 1]))) == [103, 101]
+    assert isinstance(batch(dataset.with_format("torch"))[0]["labels"], torch.Tensor)
+    assert batch(dataset.remove_columns("labels"))[0].keys() == {"input_ids"}
+
+
+def test_looking_at_a_dataset_reads_no_rows(make):
+    dataset = pickle.loads(pickle.dumps(make(numbered(4)).train_dataset))
+    shutil.rmtree("cache")
+    assert repr(dataset.remove_columns("labels").data) == "LazyTable(['input_ids'], 4 rows)"
+    assert dataset[:0] == {"input_ids": [], "labels": []}

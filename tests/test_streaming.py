@@ -1,5 +1,7 @@
+import copy
 import gzip
 import json
+import pickle
 import shutil
 from collections import Counter
 from itertools import islice
@@ -259,3 +261,71 @@ def test_another_tokenizer_or_handler_argument_is_refused(stream, gpt2):
         loader(2).load_state_dict(position)
     with pytest.raises(ConfigError, match="saved with"):
         loader(1, tokenizer=gpt2).load_state_dict(position)
+
+
+def test_an_empty_file_and_a_long_row_are_named(stream):
+    with pytest.raises(DataError, match="'a' is empty"):
+        stream(write_jsonl("a.jsonl", [])).prepare()
+    path = write_jsonl("a.jsonl", [*numbered(7), *numbered(1, length=9)])
+    with pytest.raises(DataError, match=r"^a\.jsonl:8: the row has 9 tokens"):
+        list(stream(path, max_length=8, overflow="error", buffer_size=16).train_dataset.shard(2, 1))
+
+
+def test_bad_rows_of_every_buffer_are_written(stream):
+    data = stream(write_jsonl("a.jsonl", [*numbered(3), {"x": 1}] * 8), on_bad_row="skip", buffer_size=8)
+    assert len(list(data.train_dataset)) == 24
+    lines = Path(data.report.datasets["a"].rejected_file).read_text().splitlines()
+    assert [json.loads(line)["place"] for line in lines] == [f"a.jsonl:{line}" for line in range(4, 33, 4)]
+
+
+def test_a_stream_is_the_same_when_pickled_or_resharded(stream):
+    dataset = stream({"path": numbered(20), "handlers": [lambda row: row]}).train_dataset
+    assert first_ids(pickle.loads(pickle.dumps(dataset))) == first_ids(dataset.reshard()) == first_ids(dataset)
+
+
+def test_a_loop_may_choose_its_epoch_without_losing_its_position(stream):
+    data = stream(numbered(20))
+    loader, resumed = data.train_dataloader(2), data.train_dataloader(2)
+    first, second = ids_in(loader), ids_in(loader)
+    loader.set_epoch(1)
+    assert ids_in(islice(loader, 3)) == second[:3] != first[:3]
+    resumed.load_state_dict(loader.state_dict())
+    resumed.set_epoch(1)
+    assert ids_in(resumed) == second[3:]
+    with pytest.raises(ConfigError, match="Remove `drop_last`, `shuffle` and `sampler`"):
+        data.train_dataloader(2, shuffle=True)
+
+
+def test_a_rank_that_runs_out_of_prompts_gets_empty_batches(stream, monkeypatch):
+    other_rank = iter([True, True, False])
+    monkeypatch.setattr("tuning_data.serve.loaders.from_all_ranks", lambda own: [own, next(other_rank)])
+    assert list(stream([{"prompt": "a"}], stage="prompt").train_dataloader(1)) == [[{"prompt": "a"}], []]
+
+
+@pytest.mark.parametrize(
+    ("saved", "state", "message"),
+    [
+        (None, {"feeds": [{"cursor": {"open": [[9, 0, 0]]}}]}, "lies outside this data"),
+        ("saved", {"feeds": []}, "not of a `tokenized_path`"),
+    ],
+)
+def test_a_position_that_does_not_fit_the_data_is_refused(stream, saved, state, message):
+    loader = stream(numbered(20), tokenized_path=saved).train_dataloader(2)
+    loader.load_state_dict(loader.state_dict() | {"lanes": {"0": {"mark": {"state": state}}}})
+    with pytest.raises(DataError, match=message):
+        list(loader)
+
+
+def test_a_saved_folder_gives_a_trainer_pass_after_pass(stream, llama2):
+    args = arguments(max_steps=9, dataloader_num_workers=2)
+    dataset = stream(numbered(10), tokenized_path="saved").trainer_kwargs(tiny_llama(llama2), args)["train_dataset"]
+    served = first_ids(islice(dataset, 20))
+    assert sorted(served[:10]) == sorted(served[10:]) == list(range(100, 110)) and served[:10] != served[10:]
+
+
+def test_a_copy_of_the_trainers_dataset_resumes_too(stream, llama2):
+    def copying(train_dataset, **others):
+        return Trainer(train_dataset=copy.deepcopy(train_dataset), **others)
+
+    batches, _ = run(stream, llama2, (copying, TrainingArguments))
+    assert run(stream, llama2, (copying, TrainingArguments), "out/checkpoint-5")[0] == batches[15:]

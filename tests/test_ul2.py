@@ -220,3 +220,33 @@ def test_pretrained_t5_recognises_our_batches(make, t5):
     model = AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small").eval()
     batch = next(iter(make(MANUAL, t5, stage="ul2", max_length=128, ul2={"denoisers": "t5"}).train_dataloader(6)))
     assert model(**batch).loss < model(**batch | {"labels": batch["labels"].roll(1, 0)}).loss - 1.5
+
+
+@pytest.mark.parametrize(
+    ("denoiser", "message"),
+    [
+        ({"spans": "uniform"}, "Uniform spans need a `max_span`"),
+        ({"spans": "uniform", "min_span": 5, "max_span": 4}, "Uniform spans need a `max_span`"),
+        ({"spans": "normal", "min_span": 5}, "`mean_span` must lie between"),
+        ({"max_span": 10}, "need `spans`"),
+        ({"pivot": "uniform"}, "`kind: s`"),
+    ],
+)
+def test_a_denoiser_that_contradicts_itself_is_refused(make, t5, denoiser, message):
+    with pytest.raises(ConfigError, match=f"denoisers.0: .*{message}"):
+        make("not-there.jsonl", t5, stage="ul2", ul2={"denoisers": [denoiser]})
+
+
+def test_a_datasets_own_length_and_an_empty_row_are_refused(make, t5):
+    with pytest.raises(ConfigError, match="takes one `max_length`"):
+        make({"path": "not-there.jsonl", "max_length": 64}, t5, stage="ul2")
+    with pytest.raises(DataError, match="nothing to denoise"):
+        UL2Collator(t5)([{"input_ids": [9, 9]}, {"input_ids": []}])
+
+
+def test_short_rows_still_cover_all_the_text(make, t5):
+    ids = list(range(10, 3010))
+    data = make([{"input_ids": ids}], t5, stage="ul2", max_length=64, ul2={"denoisers": "t5", "short_share": 1})
+    rows = list(data.train_dataset["input_ids"])
+    assert [index for row in rows for index in row] == ids
+    assert np.mean(list(map(len, rows))) == pytest.approx(36, abs=6)

@@ -36,7 +36,7 @@ def expand_images(processor: Any, row: Rendered, references: list[str], count_to
             text=[row.text], images=[images], add_special_tokens=False, return_text_replacement_offsets=True
         )
     except ValueError as error:
-        raise BadRow(f"the processor refuses the row's images: {error}") from None
+        raise BadRow(f"the processor refuses the row's images: {str(error).rstrip('.')}.") from None
     if "text_replacement_offsets" not in output:
         raise ConfigError(
             f"{type(processor).__name__} does not tell where it puts image tokens, so replies cannot be located."

@@ -21,16 +21,18 @@ import numpy as np
 from tuning_data.hashing import digest
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# Saved folders hold digests, so each earlier version can still be computed. Version 2 added what libraries have bound,
+# and packages; version 3, relative imports, and the classes of tuples and of objects with slots.
+VERSIONS = 1, 2, 3
 
 
-def code_digest(*values: Any, as_first_released: bool = False) -> str:
-    """The first release stored digests that look less far: not into what libraries have bound, nor into packages."""
-    return digest(*_Walk(looks_far=not as_first_released).facts(values))
+def code_digest(*values: Any, version: int = VERSIONS[-1]) -> str:
+    return digest(*_Walk(version).facts(values))
 
 
 @dataclass
 class _Walk:
-    looks_far: bool
+    version: int
     _seen: set[int] = field(default_factory=set)
 
     def facts(self, value: Any) -> Iterator[object]:
@@ -39,12 +41,13 @@ class _Walk:
         elif isinstance(value, list | tuple | set | frozenset | dict):
             items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
             yield type(value).__name__, len(value)
+            yield from self._of_users_class(value)
             for item in items:
                 yield from self.facts(item)
                 if isinstance(value, dict):
                     yield from self.facts(value[item])
         elif isinstance(value, types.MethodType):
-            yield from self.facts((value.__func__, _owner(value) if self.looks_far else value.__self__))
+            yield from self.facts((value.__func__, _owner(value) if self.version > 1 else value.__self__))
         elif isinstance(value, functools.partial):
             yield from self.facts((value.func, value.args, value.keywords))
         elif id(value) not in self._seen:
@@ -58,8 +61,9 @@ class _Walk:
             yield value.co_code
             yield from self.facts((value.co_names, value.co_varnames, value.co_consts))
         elif isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_INSTALLED):
-            reached = [value.__globals__.get(name) for name in _names(value.__code__, "LOAD_GLOBAL")]
-            imported = [self._imported(name) for name in _names(value.__code__, "IMPORT_NAME")]
+            reached = [value.__globals__.get(name) for name in _globals(value.__code__)]
+            package = value.__globals__.get("__package__")
+            imported = [self._imported(name, package) for name in _imports(value.__code__)]
             own = value.__code__, value.__defaults__, value.__kwdefaults__, vars(value)
             yield from self.facts((*own, _enclosed(value), reached, imported))
         elif isinstance(value, types.ModuleType):
@@ -74,22 +78,28 @@ class _Walk:
         elif hasattr(value, "__qualname__"):
             library = sys.modules.get(str(getattr(value, "__module__", "")).split(".")[0])
             yield value.__qualname__, getattr(library, "__name__", ""), str(getattr(library, "__version__", ""))
-            if self.looks_far and (bound := _bound_to(value)):
+            if self.version > 1 and (bound := _bound_to(value)):
                 yield from self.facts(bound)
         elif _is_users(sys.modules.get(type(value).__module__)) and hasattr(value, "__dict__"):
             yield from self.facts((type(value), vars(value)))
         else:
             yield _pickle_digest(value)
+            yield from self._of_users_class(value)
 
-    def _imported(self, name: str) -> object:
+    def _of_users_class(self, value: Any) -> Iterator[object]:
+        if self.version > 2 and _is_users(sys.modules.get(type(value).__module__)):
+            yield from self.facts(type(value))
+
+    def _imported(self, name: str, package: str | None) -> object:
         """A module that a function imports as it runs: the user's own by its text, whether or not it is loaded yet."""
+        name = name if self.version > 2 else name.lstrip(".")
         try:
-            origin = getattr(find_spec(name), "origin", None) or ""
+            origin = getattr(find_spec(name, package), "origin", None) or ""
         except (ImportError, ValueError):
             return name
         if not origin.endswith(".py") or origin.startswith(_INSTALLED):
             return name
-        if self.looks_far and Path(origin).name == "__init__.py":
+        if self.version > 1 and Path(origin).name == "__init__.py":
             return [file.read_bytes() for file in sorted(Path(origin).parent.rglob("*.py"))]
         return Path(origin).read_bytes()
 
@@ -120,10 +130,20 @@ def _is_users(module: types.ModuleType | None) -> bool:
     return not (getattr(module, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
 
 
-def _names(code: types.CodeType, operation: str) -> list[str]:
-    own = [step.argval for step in dis.get_instructions(code) if step.opname == operation]
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    own = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return own + [name for constant in inner for name in _names(constant, operation)]
+    return own + [step for constant in inner for step in _instructions(constant)]
+
+
+def _globals(code: types.CodeType) -> list[str]:
+    return [step.argval for step in _instructions(code) if step.opname == "LOAD_GLOBAL"]
+
+
+def _imports(code: types.CodeType) -> list[str]:
+    """With the leading dots of a relative import, whose number is loaded two instructions before it."""
+    steps = _instructions(code)
+    return ["." * dots.argval + step.argval for dots, step in zip(steps, steps[2:]) if step.opname == "IMPORT_NAME"]
 
 
 def _pickle_digest(value: Any) -> str:

@@ -10,7 +10,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tuning_data.errors import BadRow, ConfigError, show, suggest
-from tuning_data.read.code_digest import code_digest
+from tuning_data.read.code_digest import VERSIONS, code_digest
 from tuning_data.read.columns import as_text, find_column, plain_name, require_column
 from tuning_data.read.shards import Record
 
@@ -69,13 +69,13 @@ class Handler:
             _compile(str(arguments["template"]))
         return cls(name, function, arguments, takes_tokenizer)
 
-    def digest(self) -> str:
+    def digest(self, version: int = VERSIONS[-1]) -> str:
         """Our own handlers count by name, so that a saved folder outlives an upgrade or a move to another Python."""
-        is_ours = getattr(self.function, "__module__", None) == __name__
-        return code_digest(self.name if is_ours else self.function, self.arguments)
+        by_name = version > 1 and getattr(self.function, "__module__", None) == __name__
+        return code_digest(self.name if by_name else self.function, self.arguments, version=version)
 
     def is_stored_as(self, stored: str) -> bool:
-        return stored == self.digest() or stored == code_digest(self.function, self.arguments, as_first_released=True)
+        return any(stored == self.digest(version) for version in reversed(VERSIONS))
 
     def __call__(self, row: Record, tokenizer: Any) -> Record | None:
         try:

@@ -2,7 +2,8 @@
 
 import glob
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -95,17 +96,13 @@ def _items(path: str, config: DatasetConfig, download: bool) -> list[Any]:
             f"Dataset {config.name!r}: only Hub datasets take the split {config.split!r}. "
             "Use `max_samples` or `subsample`."
         )
-    try:
+    with _finding(path):
         if prefix := prefix_at(path):
             return [prefix]
         if script := script_at(path):
             return [ScriptRows(script, config)]
         if files := remote_files(path, config) if "://" in path else local_files(path, config):
             return files
-    except TuningDataError:
-        raise
-    except (OSError, ValueError, RuntimeError) as error:
-        raise unreadable(show(path), error) from error
     if _is_hub_id(path):
         return open_hub_dataset(path, config, download=download)
     raise DataError(f"Dataset {config.name!r}: no data file found at {path}. {_where_to_look(path)}")
@@ -119,13 +116,24 @@ def present_files(config: DatasetConfig) -> list[str]:
     """The dataset's local files that exist now."""
     found = []
     for path in config.paths:
-        if prefix := prefix_at(path):
-            found += [str(file) for file in pair(prefix) if file.is_file()]
-        elif script := script_at(path):
-            found.append(str(script))
-        elif not is_remote(path, config) and (Path(path).expanduser().exists() or glob.has_magic(path)):
-            found += [file.url for file in local_files(path, config)]
+        with _finding(path):
+            if prefix := prefix_at(path):
+                found += [str(file) for file in pair(prefix) if file.is_file()]
+            elif script := script_at(path):
+                found.append(str(script))
+            elif not is_remote(path, config) and (Path(path).expanduser().exists() or glob.has_magic(path)):
+                found += [file.url for file in local_files(path, config)]
     return found
+
+
+@contextmanager
+def _finding(path: str) -> Iterator[None]:
+    try:
+        yield
+    except TuningDataError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise unreadable(show(path), error) from error
 
 
 def _is_hub_id(path: str) -> bool:

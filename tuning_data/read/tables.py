@@ -125,7 +125,7 @@ def _read_arrow(file: File) -> Iterator[Shard]:
 
 def _read_dataset(dataset: Any, source: str, start: int, stop: int) -> Iterator[Shard]:
     if dataset.format["type"] == "custom":  # its transform is part of what the caller passed
-        yield from _read_objects(dataset.select(range(start, min(stop, len(dataset)))), source, 0, None)
+        yield from _read_objects(dataset.select(range(start, min(stop, len(dataset)))), source, start, None)
         return
     arrow = dataset.with_format("arrow")
     tables = (arrow[row : row + _BATCH_ROWS] for row in range(start, min(stop, len(dataset)), _BATCH_ROWS))
