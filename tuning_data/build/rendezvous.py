@@ -44,8 +44,9 @@ def _post(key: str) -> Path | None:
     """Where the ranks of one node meet, whatever their `cache_dir`s. None in a job of one process."""
     if is_alone():
         return None
-    job = digest(key, socket.gethostname(), os.environ.get("MASTER_PORT"), os.environ.get("SLURM_JOB_ID"))
-    return Path(tempfile.gettempdir(), f"tuning-data-{psutil.Process().uids().real}-{job}.note")
+    owner = psutil.Process().username(), socket.gethostname()
+    job = digest(key, *owner, os.environ.get("MASTER_PORT"), os.environ.get("SLURM_JOB_ID"))
+    return Path(tempfile.gettempdir(), f"tuning-data-{job}.note")
 
 
 @contextmanager

@@ -18,9 +18,9 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import psutil
 
-from tuning_data.build.environment import variables
 from tuning_data.build.ray_workers import RayWorkers
 from tuning_data.errors import DataError
+from tuning_data.forks import use_one_thread
 
 Task = TypeVar("Task")
 
@@ -128,10 +128,7 @@ class _Forks:
         context = multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(count, context, _start_fork, (job, self._trays, os.getpid()))
         # Each fork is one thread by design, so there is nothing to warn of.
-        with (
-            variables(TOKENIZERS_PARALLELISM="false", FASTOKENS_BPE_THREADS="1"),
-            warnings.catch_warnings(action="ignore", category=DeprecationWarning),
-        ):
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._pool.submit(int)  # the first task forks them all
 
     def submit(self, task: Any) -> Future[Any]:
@@ -151,6 +148,7 @@ class _Forks:
 def _start_fork(job: Job, trays: list[mmap.mmap], parent: int) -> None:
     global _job, _trays
     _job, _trays = job, trays
+    use_one_thread()
     gc.freeze()  # or each collection walks, and so copies, all that the parent imported
     gc.set_threshold(50_000)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -7,6 +7,7 @@ import torch
 from tuning_data.collators._rows import Row
 from tuning_data.collators.padded import PaddedCollator
 from tuning_data.errors import BadRow, DataError
+from tuning_data.forks import use_one_thread_in_dataloader_worker
 from tuning_data.read.images import open_image
 
 
@@ -17,9 +18,11 @@ class VisionCollator:
     processor: Any
     pad_token_id: int
     media_dir: str | None = None
+    pad_to_multiple_of: int | None = None
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        batch = PaddedCollator(self.pad_token_id)(rows)
+        use_one_thread_in_dataloader_worker()
+        batch = PaddedCollator(self.pad_token_id, self.pad_to_multiple_of)(rows)
         try:
             images = [[open_image(reference, self.media_dir) for reference in row.get("images") or ()] for row in rows]
         except BadRow as error:

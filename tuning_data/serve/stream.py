@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tuning_data.errors import DataError
+from tuning_data.forks import use_one_thread_in_dataloader_worker
 from tuning_data.plan.sample import generator
 from tuning_data.report import DatasetReport
 from tuning_data.serve.lanes import Journal, Lane, Mark
@@ -64,6 +65,7 @@ class Stream:
         self, lane: Lane, start: Mark, given: int, *, endless: bool, arrays: bool
     ) -> Iterator[tuple[dict[str, Any], Mark]]:
         """A lane's rows after the first `given`, each with the mark of its window."""
+        use_one_thread_in_dataloader_worker()
         position = start.rows
         for number, window in enumerate(self.source.windows(lane, start.state)):
             mark = Mark(position, window.state)
