@@ -6,11 +6,17 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, 
 
 import pytest
 import sentencepiece
+import torch
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from tests.samples import SMOL, sentences, tiny_llama
+from tests.samples import SMOL, saved, sentences, tiny, tiny_llama
 from tuning_data import DataModule
 from tuning_data.encode import backends
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")
@@ -52,10 +58,13 @@ def llama2(sentencepiece_model):
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory, smol):
-    folder = tmp_path_factory.mktemp("model")
-    tiny_llama(smol).save_pretrained(folder)
-    smol.save_pretrained(folder)
-    return str(folder)
+    return saved(tmp_path_factory.mktemp("model"), tiny_llama(smol), smol)
+
+
+@pytest.fixture(scope="session")
+def base_folder(tmp_path_factory, llama2):
+    """A model that was never taught to chat: it has no template, and no tokens for turns."""
+    return saved(tmp_path_factory.mktemp("base"), tiny("llama", hidden_size=64, initializer_range=0.3), llama2)
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,15 @@
 """Running commands as a user would."""
 
+import json
 import logging
 import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
-from tests.samples import ROOT
+from tests.samples import ROOT, write_jsonl
 from tuning_data.cli import main
 
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -51,3 +53,16 @@ def command(*words):
             main()
         except SystemExit as stop:
             return stop.code
+
+
+def train(model, rows, *, data=None, training=None, **sections):
+    """`tuning-data train` on a recipe of these parts, for two steps unless `training` says otherwise."""
+    quick = {"max_steps": 2, "report_to": "none", "disable_tqdm": True, "save_strategy": "no", "use_cpu": True}
+    data = {"datasets": [write_jsonl("rows.jsonl", rows)], "cache_dir": "cache", **(data or {})}
+    recipe = {"model": model, "data": data, "training": quick | (training or {}), **sections}
+    Path("recipe.json").write_text(json.dumps(recipe))
+    return command("train", "recipe.json")
+
+
+def log_of(folder):
+    return json.loads(Path(folder, "trainer_state.json").read_text())["log_history"]

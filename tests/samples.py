@@ -7,7 +7,15 @@ from pathlib import Path
 
 import torch
 import trl
-from transformers import LlamaConfig, LlamaForCausalLM, T5Config, T5ForConditionalGeneration, TrainingArguments
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    T5Config,
+    T5ForConditionalGeneration,
+    TrainingArguments,
+)
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,6 +99,27 @@ def tiny_llama(tokenizer, kind=LlamaForCausalLM, **options):
     # Large weights make attention matter, so that a leak shows.
     more = {"initializer_range": 0.3, "tie_word_embeddings": True, "max_position_embeddings": 4096}
     return kind(LlamaConfig(vocab_size=len(tokenizer), **sizes, **more, **options))
+
+
+def tiny(model_type, **more):
+    """For the `llama2` tokenizer."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 420, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 32, "pad_token_id": 0}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | more))
+
+
+def saved(folder, *parts):
+    for part in parts:
+        part.save_pretrained(folder)
+    return str(folder)
+
+
+def answer(model, tokenizer, question, **options):
+    """The greedy reply, through the token that the model stopped at."""
+    prompt = tokenizer.apply_chat_template([user(question)], add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**prompt.to(model.device), max_new_tokens=20, do_sample=False, **options)[0]
+    return tokenizer.decode(ids[prompt["input_ids"].shape[1] :]).strip()
 
 
 def tiny_t5(tokenizer):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.processes import command, launch_two, python
+from tests.processes import command, launch_two, log_of, python
 from tests.samples import ROOT, SMOL, chat, chats, tiny_llama, tiny_t5, write_jsonl
 
 CACHE = "data.cache_dir=cache"
@@ -17,10 +17,6 @@ QUICK = CACHE, "training.max_steps=2", "training.report_to=none"
 @pytest.fixture(autouse=True)
 def recipes(in_own_folder):
     shutil.copytree(ROOT / "recipes", "recipes")
-
-
-def log_of(folder):
-    return json.loads(Path(folder, "trainer_state.json").read_text())["log_history"]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +44,7 @@ def test_every_recipe_trains(model_folder, words):
         == 0
     )
     assert [entry["step"] for entry in log_of(f"out/{name}") if "train_loss" in entry] == [2]
-    is_adapter = name == "dpo" or "model.use_peft=true" in overrides
+    is_adapter = name in ("dpo", "qlora") or "model.use_peft=true" in overrides
     assert Path("out", name, "adapter_model.safetensors" if is_adapter else "model.safetensors").exists()
 
 

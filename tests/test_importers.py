@@ -1,5 +1,8 @@
 import base64
+import copy
+import importlib
 import json
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +13,7 @@ from transformers import LlamaForSequenceClassification, Trainer
 
 from tests.processes import command
 from tests.samples import arguments, chat, documents, reply, template, tiny_llama, trained, user, write_jsonl
-from tuning_data import ConfigError, DataError, DataModule
+from tuning_data import ConfigError, DataError, DataModule, apply_tokenizer, register_handler
 from tuning_data.compat import load_recipe
 
 END = "<|im_end|>"
@@ -392,14 +395,21 @@ def test_qlora_pipe(opened, smol):
         ({"dataset": "plain", "template": "x", "tool_format": "glm4"}, "tool_format"),
         ({"dataset": "missing", "template": "x"}, "no dataset 'missing'"),
         ({"a": {"om_hub_url": "x/y"}}, "om_hub_url"),
+        ({"dataset": "plain", "template": "x", "train_on_prompt": True, "mask_history": True}, "mask_history"),
+        ({"dataset": "plain", "dataset_dir": "nowhere"}, "no dataset_info.json"),
+        ({"dataset": "plain", "dataset_dir": "REMOTE:not a name"}, "cannot fetch the registry"),
+        ({"datasets": fms(sampling=1)["datasets"] + fms(name="e")["datasets"]}, "`sampling`.*every dataset"),
+        ({"dataprocessor": {"chat_template": "a", "chat_template_path": "b"}, **fms()}, "one of the three ways"),
+        ({"data_config_path": "d.yaml", "training_data_path": "a.jsonl"}, "training_data_path"),
+        (axolotl(type={"format": "{instruction!r:>9}"}), "format specification"),
         ({"dataprocessor": {"type": "odm"}, **fms()}, "odm"),
         ({"dataprocessor": {"chat_template_base64": "abc"}, **fms()}, "chat_template_base64"),
         (fms(smapling=0.5), "smapling.*Did you mean 'sampling'"),
         (axolotl(type="gpteacher"), "gpteacher"),
         (axolotl(type="chat_template", train_on_eos="none"), "train_on_eos"),
         (axolotl(type={"format": "{instruction.__class__}"}), "may name only"),
-        (axolotl(top={"rl": "orpo"}), "orpo"),
-        (axolotl(top={"special_tokens": {"additional_special_tokens": ["x"]}}), "additional_special_tokens"),
+        (axolotl(top={"rl": "ebft"}), "ebft"),
+        (axolotl(top={"special_tokens": {"mask_token": "x"}}), "mask_token"),
         (axolotl(type="chat_template", roles_to_train=[]), "roles_to_train"),
         (axolotl(type="chat_template", roles={1: ["u"]}), "unknown role"),
     ],
@@ -504,3 +514,288 @@ def test_their_folder_takes_a_split_and_names_the_keys_that_it_does_not(make, ca
     data = make(tokenized_path="theirs", eval_size=2, max_length=64)
     assert (len(data.train_dataset), len(data.eval_dataset)) == (8, 2)
     assert "whatever these say: max_length." in caplog.text
+
+
+def test_llama_factory_keys_of_the_model_and_the_trainer(opened, caplog):
+    keys = {"model_name_or_path": "m", "trust_remote_code": True, "finetuning_type": "freeze"}
+    opened(keys | {"dataset": "pairs", "stage": "dpo", "pref_loss": "hinge"})
+    recipe = load_recipe("theirs.yaml")
+    assert recipe.model == {"model_name_or_path": "m", "trust_remote_code": True} and recipe.data.trust_remote_code
+    assert recipe.training == {"loss_type": "hinge"} and "would train every layer" in caplog.text
+
+
+def test_llama_factory_packs_and_may_evaluate_on_what_it_trains_on(opened):
+    data = opened({"dataset": "plain", "eval_dataset": "plain", "template": "x", "neat_packing": True})
+    assert len(data.train_dataset) == 1 and len(documents(data.train_dataset)) == 10
+    assert list(data.report.eval_datasets) == ["plain_eval"]
+
+
+def test_llama_factory_needs_no_registry_for_a_tokenized_path(opened, caplog):
+    keys = {"dataset": "plain", "dataset_dir": "data", "tokenized_path": "saved"}
+    rows = opened(keys).train_dataset.to_list()
+    Path("data").rename("gone")
+    assert opened(keys).train_dataset.to_list() == rows and "registry is not at hand" in caplog.text
+
+
+BOTH_HUBS = {"hf_hub_url": "team/hf", "ms_hub_url": "team/ms"}
+
+
+@pytest.mark.parametrize(
+    ("registry", "prefers_modelscope", "expected"),
+    [
+        ("ONLINE", "", ("set", "huggingface", None)),
+        ({"set": BOTH_HUBS}, "", ("team/hf", "huggingface", None)),
+        ({"set": BOTH_HUBS}, "1", ("team/ms", "modelscope", None)),
+        ({"set": {"ms_hub_url": "team/ms"}}, "", ("team/ms", "modelscope", None)),
+        ({"set": {"cloud_file_name": "memory://bucket/rows"}}, "", ("memory://bucket/rows", None, "json")),
+    ],
+)
+def test_where_a_registry_entry_is_read_from(monkeypatch, registry, prefers_modelscope, expected):
+    monkeypatch.setenv("USE_MODELSCOPE_HUB", prefers_modelscope)
+    (entry,) = load_recipe({"dataset": "set", "dataset_dir": registry}).data.datasets
+    assert (entry.path, entry.hub, entry.file_type) == expected
+
+
+def test_fms_flags_beside_a_data_config(opened, smol, caplog):
+    copying = "duplicate_columns", {"existing_column_name": "output", "new_column_name": "body"}
+    Path("d.yaml").write_text(json.dumps(fms(copying)))
+    data = opened({"data_config_path": "d.yaml", "dataset_text_field": "body", "packing": True})
+    assert sorted(smol.decode(labels) for _, labels in documents(data.train_dataset)) == [
+        f"a{n}{END}" for n in range(10)
+    ]
+    assert len(data.train_dataset) == 1 and "best-fit" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "learnt"),
+    [
+        ({"dataset_text_field": "body"}, "c d"),
+        ({"dataset_conversation_field": "log", "instruction_template": "user", "response_template": "assistant"}, "b"),
+    ],
+)
+def test_fms_reads_validation_data_as_it_reads_training_data(opened, smol, flags, learnt):
+    path = write_jsonl("a.jsonl", [{"log": chat("a", "b")["messages"], "body": "c d"}])
+    data = opened({"training_data_path": path, "validation_data_path": path} | flags)
+    assert trained(smol, data.train_dataset[0]) == trained(smol, data.eval_dataset[0]) == [learnt + END]
+
+
+IMAGE_FIELDS = {"dataset_text_field": "log", "dataset_image_field": "photo"}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"training_data_path": "a.jsonl", **IMAGE_FIELDS},
+        fms(("prepare_multimodal_data_processor", {"fields_name": IMAGE_FIELDS, "processor_kwargs": {}})),
+    ],
+)
+def test_fms_image_fields(opened, keys):
+    (entry,) = opened(keys).config.datasets
+    assert (entry.format, entry.columns) == ("messages", {"messages": "log", "images": "photo"})
+
+
+def test_an_fms_handler_that_we_do_not_know_is_the_users_own(opened, smol, caplog):
+    register_handler("shout")(lambda row, column: {"text": row[column].upper()})
+    assert texts(smol, opened(fms(("shout", {"column": "output"}))))[0] == "A0" + END
+    assert "`shout` is taken for a handler of your own" in caplog.text
+
+
+def test_axolotl_keys_of_the_trainer(opened):
+    opened(axolotl(top={"group_by_length": True, "eval_steps": 5, "bf16": "auto", "val_set_size": 0.2}))
+    assert load_recipe("theirs.yaml").training == {
+        "train_sampling_strategy": "group_by_length",
+        "eval_steps": 5,
+        "eval_strategy": "steps",
+    }
+
+
+def test_axolotl_merges_its_evaluation_sets_and_packs(opened, caplog):
+    tests = [{"path": write_jsonl(f"{n}.jsonl", [{"input_ids": [n] * 30}, {"input_ids": [n] * 9}])} for n in (5, 6)]
+    top = {"test_datasets": tests, "eval_sequence_len": 20, "sample_packing": True, "eot_tokens": [END]}
+    data = opened(axolotl(top=top))
+    assert sorted(ids for ids, _ in documents(data.eval_dataset)) == [[5] * 9, [6] * 9]
+    assert len(data.train_dataset) == 1 and "best-fit" in caplog.text and "`eot_tokens` is not needed" in caplog.text
+
+
+def test_axolotl_pretraining_data_may_be_a_path_alone(opened, smol):
+    data = opened({"pretraining_dataset": write_jsonl("a.jsonl", [{"text": "a b"}])})
+    assert (data.config.stage, [trained(smol, row) for row in data.train_dataset]) == ("pt", [["a b" + END]])
+
+
+def test_axolotl_trains_every_role_when_all_are_listed(opened):
+    path = write_jsonl("a.jsonl", [chat("a", "b")])
+    row = opened(axolotl(path, type="chat_template", roles_to_train=["system", "human", "gpt"])).train_dataset[0]
+    assert row["labels"] == row["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("rl", "row", "replies"),
+    [
+        (
+            "dpo",
+            {"chosen": chat("q", "yes")["messages"], "rejected": chat("q", "no")["messages"]},
+            {"chosen": [reply("yes")], "rejected": [reply("no")]},
+        ),
+        (
+            "kto",
+            {"completion": chat("q", "no")["messages"], "label": False},
+            {"completion": [reply("no")], "label": False},
+        ),
+    ],
+)
+def test_axolotl_replies_that_hold_their_prompt(opened, rl, row, replies):
+    data = opened(axolotl(write_jsonl("a.jsonl", [row]), {"rl": rl}, type="llama3.argilla_chat"))
+    assert data.train_dataset[0] == {"prompt": [user("q")], **replies}
+
+
+def qlora_pipe(kind, path, **more):
+    return {"dataset_type": kind, "dataset_path": path, "sequence_len": 5, **more}
+
+
+def test_qlora_pipe_token_ids_and_keys_of_the_trainer(opened):
+    path = write_jsonl("a.jsonl", [{"input_ids": [5] * length} for length in (3, 4, 9)])
+    data = opened(
+        {"datasets": [qlora_pipe("pretokenized", path, eval_size=1)], "group_by_length": True, "eval_steps": 7}
+    )
+    assert sorted(map(len, [*data.train_dataset["input_ids"], *data.eval_dataset["input_ids"]])) == [3, 4]
+    expected = {"train_sampling_strategy": "group_by_length", "eval_steps": 7, "eval_strategy": "steps"}
+    assert load_recipe("theirs.yaml").training.items() >= expected.items()
+
+
+@pytest.mark.parametrize(
+    ("top", "named"),
+    [({"rl": "dpo"}, "one stage, and these are for dpo, pt"), ({"test_datasets": [{"path": "a"}]}, "test_datasets")],
+)
+def test_what_an_axolotl_file_within_qlora_pipe_cannot_hold(top, named):
+    Path("inner.yml").write_text(json.dumps(axolotl(top=top)))
+    with pytest.raises(ConfigError, match=named):
+        load_recipe({"datasets": [qlora_pipe("axolotl", "inner.yml"), qlora_pipe("textfile", "a.txt")]})
+
+
+def test_their_folder_is_never_rebuilt(make):
+    datasets.Dataset.from_list([SFT]).save_to_disk("theirs")
+    with pytest.raises(DataError, match="another tool, and is never overwritten"):
+        make("data/alpaca.jsonl", tokenized_path="theirs", rebuild=True).prepare()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [(BUILDER, "has no split 'test'"), ("def one(): yield {}\ndef two(): yield {}", "exactly one public generator")],
+    ids=["builder", "generators"],
+)
+def test_a_script_that_does_not_say_which_rows_is_refused(make, source, message):
+    Path("words.py").write_text(source)
+    Path("words.txt").touch()
+    with pytest.raises(DataError, match=message):
+        make({"path": "words.py", "split": "test"}, trust_remote_code=True).prepare()
+
+
+def test_a_saved_folder_knows_its_script_by_its_text(make):
+    def prepare(word):
+        Path("rows.py").write_text(f"def rows():\n    yield {{'text': '{word}'}}")
+        make("rows.py", trust_remote_code=True, tokenized_path="saved").prepare()
+
+    prepare("one")
+    with pytest.raises(DataError, match=r"rows\.py of dataset 'rows' is new or has changed"):
+        prepare("two")
+
+
+def test_modelscope_failing_or_missing_is_named(make, monkeypatch):
+    entry, module = {"path": "team/set", "hub": "modelscope"}, "modelscope.hub.snapshot_download"
+    failing = mock.Mock(side_effect=OSError("not found"))
+    monkeypatch.setattr(importlib.import_module(module), "dataset_snapshot_download", failing)
+    with pytest.raises(DataError, match="Cannot fetch team/set from ModelScope: not found"):
+        make(entry).prepare()
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigError, match="the extra `modelscope`"):
+        make(entry).prepare()
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (
+            axolotl(top={"tokens": ["a"], "special_tokens": {"additional_special_tokens": ["b"], "eos_token": "c"}}),
+            {"add_tokens": ["a", "b"], "eos_token": "c"},
+        ),
+        (axolotl(top={"tokenizer_config": "t", "special_tokens": {"unk_token": "u"}}), {"name_or_path": "t"}),
+        (
+            {
+                "dataset": "plain",
+                "template": "x",
+                "add_tokens": "a, b",
+                "add_special_tokens": "c",
+                "resize_vocab": True,
+            },
+            {"add_tokens": ["a", "b", "c"]},
+        ),
+        (
+            {"training_data_path": "a.jsonl", "add_special_tokens": "a b", "tokenizer_name_or_path": "t"},
+            {"add_tokens": ["a", "b"], "name_or_path": "t"},
+        ),
+    ],
+)
+def test_their_tokens_become_the_tokenizer_section(keys, expected):
+    assert load_recipe(keys).tokenizer.model_dump(exclude_defaults=True) == expected
+
+
+def test_their_eos_is_checked_and_their_pad_token_is_not(smol):
+    assert (
+        len(DataModule(axolotl(type="alpaca", top={"special_tokens": {"pad_token": "<pad>"}}), smol).train_dataset)
+        == 10
+    )
+    with pytest.raises(ConfigError, match="eos_token.*apply_tokenizer"):
+        DataModule(axolotl(type="alpaca", top={"special_tokens": {"eos_token": "<|end|>"}}), smol)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"dataset": "pairs", "stage": "rm", "template": "chatml"},
+        axolotl("data/pairs.jsonl", {"rl": "dpo"}, type="chatml.intel"),
+        axolotl("chat.jsonl", {"chat_template": "chatml"}, type="chat_template"),
+    ],
+)
+def test_their_chatml_serves_a_base_model_and_yields_to_a_models_own(keys, llama2, smol):
+    write_jsonl("chat.jsonl", [chat("q", "yes")])
+    base, args = copy.deepcopy(llama2), trl.DPOConfig if "rl" in keys else trl.SFTConfig
+    apply_tokenizer(keys, base)
+    for tokenizer, is_chatml in ((base, True), (smol, False)):
+        served = DataModule(keys, tokenizer).trainer_kwargs(tiny_llama(tokenizer), arguments(args))["processing_class"]
+        text = served.apply_chat_template([user("q")], tokenize=False)
+        assert END in served.get_added_vocab() and (text == f"<|im_start|>user\nq{END}\n") == is_chatml
+
+
+SIMPO = {"loss_type": "simpo", "simpo_gamma": 0.3}
+WHOLE_SIDES = {"path": "sides.jsonl", "type": "chat_template.argilla"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "trainer", "expected"),
+    [
+        (
+            {"dataset": "pairs", "template": "x", "stage": "dpo", "pref_loss": "orpo", "pref_beta": 0.2},
+            "orpo",
+            {"beta": 0.2},
+        ),
+        (
+            {"dataset": "pairs", "template": "x", "stage": "dpo", "pref_loss": "simpo", "simpo_gamma": 0.3},
+            "cpo",
+            SIMPO | {"cpo_alpha": 0},
+        ),
+        (axolotl(top={"rl": "orpo", "orpo_alpha": 0.2}, **WHOLE_SIDES), "orpo", {"beta": 0.2}),
+        (
+            axolotl(top={"rl": "simpo", "simpo_gamma": 0.3, "cpo_alpha": 0.5}, **WHOLE_SIDES),
+            "cpo",
+            SIMPO | {"cpo_alpha": 0.5},
+        ),
+    ],
+)
+def test_their_orpo_and_simpo_train(keys, trainer, expected, base_folder):
+    sides = {side: chat("q", text)["messages"] for side, text in (("chosen", "yes"), ("rejected", "no"))}
+    write_jsonl("sides.jsonl", [{"prompt": "q", **sides}])
+    recipe = load_recipe(keys)
+    assert recipe.trainer == trainer and expected.items() <= recipe.training.items()
+    Path("theirs.yaml").write_text(json.dumps(keys))
+    quick = "training.max_steps=1", "training.report_to=none", "data.chat_template=chatml"
+    assert command("train", "theirs.yaml", "--model", base_folder, *quick) == 0

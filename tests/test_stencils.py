@@ -23,7 +23,7 @@ def filled(monkeypatch):
 
     def noting(stencil, contents):
         text = fill(stencil, contents)
-        rows.extend([contents] if text and "Zq" not in text else [])
+        rows.extend([contents] if text and "Zq" not in text and "Question" not in text else [])
         return text
 
     monkeypatch.setattr(Stencil, "fill", noting)

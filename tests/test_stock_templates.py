@@ -2,11 +2,13 @@
 
 import copy
 import re
+from itertools import groupby
 
+import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.samples import STOCK, TEMPLATES, reply, template, trained, user
+from tests.samples import STOCK, TEMPLATES, arguments, reply, template, tiny, trained, user
 from tuning_data import DataError
 
 PLAIN = [user("Ask1"), reply("Say1"), user("Ask2"), reply("Say2")]
@@ -93,3 +95,20 @@ def rendered_or_nothing(tokenizer, name, row):
         return "".join(texts)
     except Exception:
         return ""
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_the_model_is_made_to_stop_where_each_reply_ends(make, tokenizer, name, caplog):
+    model = tiny("llama", vocab_size=len(tokenizer))
+    kwargs = make([{"messages": PLAIN}], tokenizer, chat_template=template(name)).trainer_kwargs(model, arguments())
+    stops = set(np.atleast_1d(model.generation_config.eos_token_id).tolist())
+    first, last = (
+        [*run] for is_trained, run in groupby(kwargs["train_dataset"][0]["labels"], (-100).__ne__) if is_trained
+    )
+    assert not stops & {*first[:-1], *last[:-2]}
+    if name.startswith("gptoss"):  # its <|end|> closes earlier replies, and also the reasoning within a reply
+        assert last[-1] in stops
+    elif name.startswith("laguna"):
+        assert "'</assistant>'" in caplog.text and "no token to stop at" in caplog.text
+    else:
+        assert first[-1] in stops and (last[-1] in stops or last[-1] not in tokenizer.added_tokens_decoder)

@@ -3,10 +3,7 @@
 import pytest
 import torch
 from accelerate import Accelerator
-from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     Trainer,
@@ -14,7 +11,7 @@ from transformers import (
 )
 from trl import SFTConfig, SFTTrainer
 
-from tests.samples import arguments, chat, chats, first_ids, numbered, template, tiny_llama, tiny_t5
+from tests.samples import arguments, chat, chats, first_ids, numbered, template, tiny, tiny_llama, tiny_t5
 from tuning_data import ConfigError, DataError
 from tuning_data.serve.planned import CausalRows
 
@@ -94,55 +91,20 @@ def test_sft_trainer_with_plain_arguments_cannot_cut_rows_unnoticed(make, llama2
         SFTTrainer(**kwargs).train()
 
 
-def tiny(model_type, **more):
-    sizes = {"vocab_size": 420, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    sizes |= {"num_key_value_heads": 2, "intermediate_size": 32, "pad_token_id": 0}
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes, **more))
-
-
-@pytest.mark.parametrize(
-    ("build", "reason"),
-    [
-        (lambda: tiny("bloom"), "position_ids"),
-        (lambda: tiny("mpt"), "position_ids"),
-        (lambda: tiny("mamba"), "state|position_ids"),
-        (lambda: tiny("falcon", alibi=True), "position_ids"),
-        (lambda: tiny("lfm2", layer_types=["conv", "full_attention"]), "conv"),
-        (
-            lambda: tiny("qwen3_next", layer_types=["linear_attention", "full_attention"], num_experts=0),
-            "linear_attention",
-        ),
-        (lambda: tiny("openai-gpt"), "trial"),
-        (
-            lambda: get_peft_model(tiny("llama"), PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
-            "virtual tokens",
-        ),
-    ],
-)
-def test_packing_is_refused_where_it_leaks(make, llama2, build, reason):
-    with pytest.raises(ConfigError, match=f"({reason}).*packing: false"):
-        make(numbered(4), llama2, packing=True).trainer_kwargs(build(), arguments())
-
-
-@pytest.mark.parametrize("model_type", ["gpt2", "qwen3", "mixtral", "gemma3_text", "gpt_neox", "opt"])
-def test_packing_is_allowed_where_it_isolates(make, llama2, model_type):
-    model = get_peft_model(tiny(model_type), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")).train()
-    assert make(numbered(4), llama2, packing=True).trainer_kwargs(model, arguments())["model"].training
-
-
-@pytest.mark.parametrize(("model_type", "is_flat"), [("llama", True), ("bloom", False)])
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "bloom"])
 @pytest.mark.parametrize(("trainer", "config"), TRAINERS)
-def test_batches_of_a_token_budget(make, llama2, model_type, is_flat, trainer, config):
+def test_batches_of_a_token_budget_are_padded_by_length(make, llama2, model_type, packing, trainer, config):
     rows = [{"input_ids": [10 + n] * (2 + n * 7 % 30)} for n in range(200)]
-    data = make(rows, llama2, max_length=32, batch_tokens=200)
+    data = make(rows, llama2, max_length=32, batch_tokens=200, packing=packing)
     trainer = trainer(**data.trainer_kwargs(tiny(model_type), arguments(config, max_steps=2)))
     batches = list(trainer.get_train_dataloader())
     sizes = sorted(batch["input_ids"].numel() for batch in batches)
     assert sizes[1] >= 170 and sizes[-1] <= 200
-    assert all(("position_ids" in batch) == is_flat for batch in batches)
-    assert sum(int(batch.get("attention_mask", batch["input_ids"] > 0).sum()) for batch in batches) == sum(
-        len(row["input_ids"]) for row in rows
-    )
+    lines = [
+        ids[mask > 0].tolist() for batch in batches for ids, mask in zip(batch["input_ids"], batch["attention_mask"])
+    ]
+    assert sorted(lines) == sorted(row["input_ids"] for row in rows)
     assert trainer.train().training_loss > 0
 
 

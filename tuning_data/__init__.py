@@ -9,13 +9,23 @@ if TYPE_CHECKING:
     from tuning_data.config import DataConfig, DatasetConfig
     from tuning_data.module import DataModule
     from tuning_data.read.handlers import register_handler
+    from tuning_data.vocabulary import apply_tokenizer
 
-__all__ = ["ConfigError", "DataConfig", "DataError", "DataModule", "DatasetConfig", "register_handler"]
+__all__ = [
+    "ConfigError",
+    "DataConfig",
+    "DataError",
+    "DataModule",
+    "DatasetConfig",
+    "apply_tokenizer",
+    "register_handler",
+]
 
 _HOMES = {
     "DataConfig": "config",
     "DatasetConfig": "config",
     "DataModule": "module",
+    "apply_tokenizer": "vocabulary",
     "register_handler": "read.handlers",
 }
 

@@ -2,35 +2,40 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any, Self
 
 from tuning_data.build.indexed import prepare_indexed
 from tuning_data.build.setup import Setup
 from tuning_data.build.streamed import prepare_stream
-from tuning_data.compat import load_recipe
+from tuning_data.compat import is_of_another_tool, load_recipe
 from tuning_data.compat.registry import with_registry_names
 from tuning_data.compat.saved_folders import with_foreign_folder
 from tuning_data.config import DataConfig
-from tuning_data.errors import ConfigError, show
 from tuning_data.report import Report
 from tuning_data.serve.prepared import Prepared
+from tuning_data.vocabulary import check_applied, check_kind
 
 
 class DataModule:
     """Turns a recipe's data into what a stock trainer, or a plain Accelerate loop, needs.
 
     `config` is a `DataConfig`, a mapping of its keys, or the path of a recipe. The constructor checks it and reads no
-    data. The tokenizer is never changed.
+    data. The tokenizer is never changed: one that lacks what the recipe's `tokenizer` section names is refused, and
+    `apply_tokenizer` adds it.
     """
 
     def __init__(
         self, config: DataConfig | Mapping[str, Any] | str | os.PathLike[str], tokenizer: Any, processor: Any = None
     ) -> None:
-        if not hasattr(tokenizer, "added_tokens_decoder"):
-            raise ConfigError(
-                f"Pass a Transformers tokenizer, as from `AutoTokenizer.from_pretrained`, not {show(tokenizer)}."
-            )
-        self.config = with_registry_names(config if isinstance(config, DataConfig) else load_recipe(config).data)
+        check_kind(tokenizer)
+        if not isinstance(config, DataConfig):
+            recipe = load_recipe(config)
+            # Most configs of other tools name a pad token. It changes no row, so they open without it.
+            ignored = {"pad_token": None} if is_of_another_tool(config) else {}
+            check_applied(recipe.tokenizer.with_keys(**ignored), tokenizer)
+            config = recipe.data
+        self.config = with_registry_names(config)
         self._setup = Setup(self.config, tokenizer, processor)
         self._result: Prepared | None = None
 
@@ -83,4 +88,7 @@ class DataModule:
         setup, config = self._setup, with_foreign_folder(self._setup.config)
         setup = setup if config is setup.config else Setup(config, setup.tokenizer, setup.processor)
         built = prepare_stream(setup) if config.streaming else prepare_indexed(setup)
-        return Prepared(built, setup.tokenizer, setup.processor)
+        turn_tokens = cache(partial(setup.turn_tokens, built.chat_template))
+        if any(entry.chat_template for entry in setup.training):
+            turn_tokens()  # for its warning, which a plain loop needs too
+        return Prepared(built, setup.tokenizer, setup.processor, turn_tokens)

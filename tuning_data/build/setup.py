@@ -12,12 +12,14 @@ from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.encode.images import processor_digest
 from tuning_data.encode.sentinels import DenoisingTokens
 from tuning_data.encode.shard import ShardEncoder
-from tuning_data.encode.template import template_text
+from tuning_data.encode.template_setting import template_text, with_fallback_settled
 from tuning_data.encode.texts import TextEncoder
-from tuning_data.errors import ConfigError
+from tuning_data.encode.turn_tokens import TurnTokens, turn_tokens
+from tuning_data.errors import ConfigError, show
 from tuning_data.hashing import digest
 from tuning_data.plan.denoisers import Limits, Mixture
 from tuning_data.plan.shape import Shaper
+from tuning_data.ranks import is_main_process
 from tuning_data.read.code_digest import code_digest
 from tuning_data.read.handlers import Handler
 from tuning_data.report import Report
@@ -33,7 +35,8 @@ _PROBE = " Hello, World! é 12\n"
 
 class Setup:
     def __init__(self, config: DataConfig, tokenizer: Any, processor: Any = None) -> None:
-        self.config, self.tokenizer, self.processor = config, tokenizer, processor
+        self.tokenizer, self.processor = tokenizer, processor
+        self.config = config = with_fallback_settled(config, has_own_template=bool(self._own_template))
         self.training, self.evaluation = config.resolved()
         everything = self.training + self.evaluation
         self._handlers = {entry.name: [Handler.from_entry(each) for each in entry.handlers] for entry in everything}
@@ -104,6 +107,26 @@ class Setup:
     def template_of(self, entry: DatasetConfig | DataConfig) -> Any:
         return self._templates[entry.chat_template] if entry.chat_template else self._own_template
 
+    def turn_tokens(self, stored_template: str | None) -> list[TurnTokens]:
+        """Of each template in use. Without `datasets`, that is the one that a `tokenized_path` stores, if any."""
+        if self.config.stage in ("pt", "ul2") or self.encoder_decoder:
+            return []
+        used = [(self.template_of(entry), entry.chat_template_kwargs) for entry in self.training]
+        used = used or [(stored_template or self._own_template, self.config.chat_template_kwargs)]
+        found = []
+        for template, kwargs in {repr(each): each for each in used if each[0]}.values():
+            found.append(tokens := turn_tokens(self.texts.reference, template, kwargs))
+            # Some models' own templates spell their headers as plain text, and were trained that way.
+            is_fault = tokens.missing and (template != self._own_template or not tokens.reply_ends)
+            if is_fault and is_main_process():
+                logger.warning(
+                    "The chat template writes %s, which the vocabulary lacks, so each is spelt in pieces%s. "
+                    "List them under `tokenizer.add_tokens`.",
+                    show(tokens.missing),
+                    "" if tokens.reply_ends else " and the model has no token to stop at",
+                )
+        return found
+
     def handlers_of(self, entry: DatasetConfig) -> list[Handler]:
         return self._handlers[entry.name]
 
@@ -118,7 +141,7 @@ class Setup:
         that is loaded from a checkpoint may be written otherwise."""
         arguments = [[handler.arguments for handler in self.handlers_of(entry)] for entry in self.training]
         templates = [self.template_of(entry) for entry in self.training]
-        return digest(code_digest(arguments), templates, self.texts.reference.ids([_PROBE]).values.tolist())
+        return digest(code_digest(arguments, version=2), templates, self.texts.reference.ids([_PROBE]).values.tolist())
 
     def tokenizer_digest(self) -> str:
         return digest(self.texts.reference.digest, processor_digest(self.processor))

@@ -37,9 +37,10 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize and plan the data, save `tokenized_path` if it is set, and print the report."""
-    from tuning_data.cli.loading import data_module, print_report, recipe_for
+    from tuning_data.cli.loading import data_module, print_report, recipe_for, setup_for
 
-    print_report(data_module(recipe_for(source, overrides, model, imports)).report, as_json=as_json)
+    recipe = recipe_for(source, overrides, model, imports)
+    print_report(data_module(setup_for(recipe, recipe.data)).report, as_json=as_json)
 
 
 @app.command()
@@ -73,6 +74,23 @@ def train(source: SourceArgument, overrides: Overrides = None, model: Model = No
     from tuning_data.cli.train import run_training
 
     run_training(recipe, import_modules(imports))
+
+
+@app.command()
+def merge(
+    adapter: Annotated[str, typer.Argument(help="A LoRA adapter's folder or name.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder for the whole model.")],
+    model: Annotated[str | None, typer.Option(help="The model under the adapter, if it has moved.")] = None,
+    dtype: Annotated[str, typer.Option(help="Of the saved weights; auto is the model's own.")] = "auto",
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Merge an adapter into its model, and save that with its tokenizer and stop tokens."""
+    from tuning_data.cli.loading import ADAPTER
+    from tuning_data.cli.models import merge_adapter
+
+    names = {"model_name_or_path": model, ADAPTER: adapter} if model else {"model_name_or_path": adapter}
+    merge_adapter(names | {"dtype": dtype, "trust_remote_code": trust_remote_code}, folder)
+    print(f"Saved the model to {printable(str(folder))}.")
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from rich.console import Console
@@ -46,13 +47,7 @@ def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: b
 def _sampled(config: DataConfig, sample: int | None) -> DataConfig:
     config = with_foreign_folder(with_registry_names(config))
     if not config.datasets:  # all that is left of the data is its tokens
-        manifest = read_manifest(Path(str(config.tokenized_path)).expanduser())
-        stored = (
-            {key: manifest.provenance.options.get(key) for key in ("stage", "max_length", "encoder_decoder")}
-            if manifest
-            else {}
-        )
-        config = config.with_keys(**stored, datasets=[config.tokenized_path])
+        config = _reading_saved_rows(config)
     limited = {
         key: [
             entry.model_copy(update={"max_samples": min(sample, entry.max_samples or sample)})
@@ -62,6 +57,27 @@ def _sampled(config: DataConfig, sample: int | None) -> DataConfig:
         if sample
     }
     return config.model_copy(update=limited)
+
+
+def _reading_saved_rows(config: DataConfig) -> DataConfig:
+    """The splits of the `tokenized_path` as datasets, with the options under which their rows stay as they are."""
+    folder = Path(str(config.tokenized_path)).expanduser()
+    if not (manifest := read_manifest(folder)):
+        return config.with_keys(datasets=[config.tokenized_path])
+    provenance = manifest.provenance
+    origins = provenance.datasets + provenance.eval_datasets
+
+    def entry(name: str, split: str) -> dict[str, Any]:
+        return {"name": name, "path": str(folder / split), "columns": {"images": None}}
+
+    return config.with_keys(
+        **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing")},
+        max_length=max(origin.options["max_length"] for origin in origins),
+        chat_template=manifest.chat_template,
+        control_tokens="keep",  # any that are left were let through when the folder was made
+        datasets=[entry("train", "train")],
+        eval_datasets=[entry(name, split) for name, split in manifest.splits.items()],
+    )
 
 
 def _print(inspection: Inspection) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from tuning_data.build.setup import Setup
     from tuning_data.module import DataModule
 
+ADAPTER = "adapter_name_or_path"
+
 
 def recipe_for(source: str, overrides: list[str] | None, model: str | None, imports: list[str] | None) -> Recipe:
     import_modules(imports)
@@ -30,7 +32,42 @@ def recipe_for(source: str, overrides: list[str] | None, model: str | None, impo
         recipe = recipe.model_copy(update={"model": recipe.model | {"model_name_or_path": model}})
     if not recipe.model.get("model_name_or_path"):
         raise ConfigError("No model is named, and its tokenizer is needed. Pass --model, or set `model` in the recipe.")
-    return recipe
+    return with_base_model(recipe)
+
+
+def with_base_model(recipe: Recipe) -> Recipe:
+    """Where `model` names an adapter, that moves to `adapter_name_or_path`, and the model under it takes its place."""
+    from transformers.utils import find_adapter_config_file
+
+    name, revision = str(recipe.model["model_name_or_path"]), recipe.model.get("model_revision")
+    if adapter := recipe.model.get(ADAPTER):
+        keys = {ADAPTER: _local_adapter(adapter, None) if isinstance(adapter, str) else adapter}
+    else:
+        with loading("config", name):
+            file = find_adapter_config_file(name, revision=revision)
+            if file is None:
+                return recipe
+            own = json.loads(Path(file).read_bytes())
+        if not (base := own.get("base_model_name_or_path")):
+            raise ConfigError(f"The adapter {name} does not name its model. Name that, and set `model.{ADAPTER}`.")
+        keys = {
+            "model_name_or_path": base,
+            "model_revision": own.get("revision"),
+            ADAPTER: _local_adapter(name, revision),
+        }
+    return recipe.model_copy(update={"model": recipe.model | keys})
+
+
+def _local_adapter(name: str, revision: str | None) -> str:
+    """An adapter that is not there yet is left for `train` to miss, since its data can be prepared without it."""
+    from huggingface_hub import snapshot_download
+
+    if Path(name).is_dir():
+        return name
+    try:
+        return snapshot_download(name, revision=revision, ignore_patterns="*/*")
+    except (OSError, ValueError):
+        return name
 
 
 def import_modules(names: list[str] | None) -> list[ModuleType]:
@@ -73,13 +110,26 @@ def model_config(recipe: Recipe) -> Any:
 
 
 def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
+    """With the recipe's `tokenizer` section applied."""
     from transformers import AutoProcessor, AutoTokenizer
 
-    name = str(recipe.model["model_name_or_path"])
+    from tuning_data.vocabulary import add_tokens
+
     has_vision = getattr(model_config(recipe), "vision_config", None) is not None
+    name, options = str(recipe.model["model_name_or_path"]), hub_options(recipe)
+    if own := recipe.tokenizer.name_or_path or _adapter_with_tokenizer(recipe):
+        name, options = own, options | {"revision": options["revision"] if own == name else None}
     with loading("processor" if has_vision else "tokenizer", name):
-        loaded = (AutoProcessor if has_vision else AutoTokenizer).from_pretrained(name, **hub_options(recipe))
-    return (loaded.tokenizer, loaded) if hasattr(loaded, "image_processor") else (loaded, None)
+        # With `mistral-common` installed, Mistral's tokenizers would come without their chat templates.
+        loaded = (AutoProcessor if has_vision else AutoTokenizer).from_pretrained(name, mistral_format=False, **options)
+    tokenizer, processor = (loaded.tokenizer, loaded) if hasattr(loaded, "image_processor") else (loaded, None)
+    add_tokens(recipe, tokenizer)
+    return tokenizer, processor
+
+
+def _adapter_with_tokenizer(recipe: Recipe) -> str | None:
+    adapter = recipe.model.get(ADAPTER)
+    return adapter if isinstance(adapter, str) and Path(adapter, "tokenizer_config.json").is_file() else None
 
 
 def setup_for(recipe: Recipe, config: DataConfig) -> "Setup":
@@ -90,10 +140,9 @@ def setup_for(recipe: Recipe, config: DataConfig) -> "Setup":
     return setup.suited_to(model_config(recipe)) if config.stage in ("sft", "ul2") else setup
 
 
-def data_module(recipe: Recipe) -> "DataModule":
+def data_module(setup: "Setup") -> "DataModule":
     from tuning_data.module import DataModule
 
-    setup = setup_for(recipe, recipe.data)
     return DataModule(setup.config, setup.tokenizer, setup.processor)
 
 

@@ -144,7 +144,8 @@ def _vocabulary(kind: TokenizerType, model: str) -> "Vocabulary":
     from tuning_data.cli.loading import loading
 
     with loading("tokenizer", model):
-        return Vocabulary.of_tokenizer(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+    return Vocabulary.of_tokenizer(tokenizer)
 
 
 class _Progress:

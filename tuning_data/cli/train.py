@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,64 +12,77 @@ import torch
 import transformers
 import trl
 from pydantic import TypeAdapter, ValidationError
-from transformers.trainer_utils import get_last_checkpoint
 
-from tuning_data.cli.loading import data_module, hub_options, loading, model_config, print_report
+from tuning_data.cli import models
+from tuning_data.cli.checkpoints import checkpoint_to_resume, has_finished, load_without_training
+from tuning_data.cli.loading import ADAPTER, data_module, print_report, setup_for
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, TuningDataError, show, suggest
+from tuning_data.module import DataModule
 
-# The library, the trainer and its arguments. A stage's first is its default.
+# The module, the trainer and its arguments.
 _TRAINERS = {
-    "sft": (trl, "SFTTrainer", "SFTConfig"),
-    "trainer": (transformers, "Trainer", "TrainingArguments"),
-    "seq2seq": (transformers, "Seq2SeqTrainer", "Seq2SeqTrainingArguments"),
-    "reward": (trl, "RewardTrainer", "RewardConfig"),
-    "dpo": (trl, "DPOTrainer", "DPOConfig"),
-    "kto": (trl, "KTOTrainer", "KTOConfig"),
-    "grpo": (trl, "GRPOTrainer", "GRPOConfig"),
-    "rloo": (trl, "RLOOTrainer", "RLOOConfig"),
+    "sft": ("trl", "SFTTrainer", "SFTConfig"),
+    "trainer": ("transformers", "Trainer", "TrainingArguments"),
+    "seq2seq": ("transformers", "Seq2SeqTrainer", "Seq2SeqTrainingArguments"),
+    "reward": ("trl", "RewardTrainer", "RewardConfig"),
+    "dpo": ("trl", "DPOTrainer", "DPOConfig"),
+    "orpo": ("trl.experimental.orpo", "ORPOTrainer", "ORPOConfig"),
+    "cpo": ("trl.experimental.cpo", "CPOTrainer", "CPOConfig"),
+    "kto": ("trl", "KTOTrainer", "KTOConfig"),
+    "grpo": ("trl", "GRPOTrainer", "GRPOConfig"),
+    "rloo": ("trl", "RLOOTrainer", "RLOOConfig"),
 }
-_OF_STAGE = {"rm": ["reward"], "dpo": ["dpo"], "kto": ["kto"], "prompt": ["grpo", "rloo"]}
+# A stage's first is its default.
+_OF_STAGE = {"rm": ["reward"], "dpo": ["dpo", "orpo", "cpo"], "kto": ["kto"], "prompt": ["grpo", "rloo"]}
 
 
 def run_training(recipe: Recipe, modules: list[ModuleType]) -> None:
-    config = model_config(recipe)
-    if config is None:
-        raise ConfigError(f"{recipe.model['model_name_or_path']} has no config.json, so it holds no model to train.")
-    library, trainer_name, arguments_name = _TRAINERS[_trainer_key(recipe, config)]
-    model_keys = {key: value for key, value in recipe.model.items() if key != "trust_remote_code"}
-    task = "SEQ_CLS" if recipe.data.stage == "rm" else "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
-    options = _build(trl.ModelConfig, {"lora_task_type": task} | model_keys, "model")
+    config = models.trainable_config(recipe)
+    key = _trainer_key(recipe, config)
+    module, trainer_name, arguments_name = _TRAINERS[key]
+    library = import_module(module)
+    model_keys = {name: value for name, value in recipe.model.items() if name not in ("trust_remote_code", ADAPTER)}
+    options = _build(trl.ModelConfig, {"lora_task_type": models.peft_task(recipe, config)} | model_keys, "model")
     rewards = {"reward_funcs": _reward_functions(recipe, modules)} if recipe.data.stage == "prompt" else {}
     # The arguments come before the data and the model, as they start the process group.
     args = _build(getattr(library, arguments_name), _defaults(recipe.training) | recipe.training, "training")
-    checkpoint = _checkpoint(args)
+    checkpoint = checkpoint_to_resume(args)
     transformers.set_seed(args.seed)
 
-    data = data_module(recipe).prepare()
-    model = _load_model(recipe, config, options)
-    peft = {"peft_config": trl.get_peft_config(options)}
+    setup = setup_for(recipe, recipe.data)
+    source = models.ModelSource(recipe, config, options, args, setup.tokenizer)
+    data = data_module(setup).prepare()
     with _refusals(trainer_name):
-        if library is transformers and (adapter := peft.pop("peft_config")):
-            from peft import get_peft_model
+        model, extras = source.load(key)
+        trainer = getattr(library, trainer_name)(**data.trainer_kwargs(model, args), **extras, **rewards)
+    if args.resume_from_checkpoint is True and has_finished(trainer, Path(args.output_dir)):
+        trainer.accelerator.print(
+            f"The run in {args.output_dir} has finished already. To train it further, raise its steps or epochs."
+        )
+    else:
+        _train_and_save(trainer, data, checkpoint)
+    trainer.accelerator.end_training()
 
-            model = get_peft_model(model, adapter)
-        trainer = getattr(library, trainer_name)(**data.trainer_kwargs(model, args), **peft, **rewards)
-    if not recipe.data.streaming:
+
+def _train_and_save(trainer: Any, data: DataModule, checkpoint: Path | None) -> None:
+    args, say = trainer.args, trainer.accelerator.print
+    if not data.config.streaming:
         print_report(data.report)
-
-    metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
+    if checkpoint and has_finished(trainer, checkpoint):
+        say(f"The run has finished already at {checkpoint}, so no step is trained.")
+        load_without_training(trainer, checkpoint)
+    else:
+        trainer.save_metrics("train", trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).metrics)
     trainer.save_model()
     trainer.save_state()
-    trainer.save_metrics("train", metrics)
     if data.eval_dataset is not None:
         trainer.save_metrics("eval", trainer.evaluate())
-    if recipe.data.streaming:
+    if data.config.streaming:
         print_report(data.report)
     if args.push_to_hub:
         trainer.push_to_hub()
-    trainer.accelerator.print(f"Saved the model to {args.output_dir}.")
-    trainer.accelerator.end_training()
+    say(f"Saved the model to {args.output_dir}.")
 
 
 def _trainer_key(recipe: Recipe, config: Any) -> str:
@@ -110,38 +124,6 @@ def _refusals(who: str) -> Iterator[None]:
         raise
     except (ValueError, TypeError, ImportError) as error:
         raise ConfigError(f"{who}: {error}") from error
-
-
-def _checkpoint(args: Any) -> str | None:
-    """`true` resumes from the last checkpoint if there is one, so that a job can be queued again unchanged."""
-    setting = args.resume_from_checkpoint
-    if setting is True:
-        return get_last_checkpoint(args.output_dir) if Path(args.output_dir).is_dir() else None
-    if setting and not (Path(setting) / "trainer_state.json").is_file():
-        raise ConfigError(
-            f"training.resume_from_checkpoint: {setting} is not a checkpoint. Name one, or set it to true."
-        )
-    return setting or None
-
-
-def _load_model(recipe: Recipe, config: Any, options: Any) -> Any:
-    more: dict[str, Any] = {}
-    if recipe.data.stage == "rm":
-        kind, more = transformers.AutoModelForSequenceClassification, {"num_labels": 1}
-    elif getattr(config, "vision_config", None) is not None:
-        kind = transformers.AutoModelForImageTextToText
-    else:
-        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    with loading("weights", options.model_name_or_path):
-        if quantization := trl.get_quantization_config(options):
-            more |= {"quantization_config": quantization, "device_map": trl.get_kbit_device_map()}
-        return kind.from_pretrained(
-            options.model_name_or_path,
-            dtype=options.dtype,
-            attn_implementation=options.attn_implementation,
-            **hub_options(recipe),
-            **more,
-        )
 
 
 def _reward_functions(recipe: Recipe, modules: list[ModuleType]) -> list[Any]:

@@ -16,15 +16,20 @@ class PackedCollator:
     """Keeps the documents of packed rows from seeing each other, under sdpa, eager and flash attention.
 
     Each row stays one line of the batch, which distributed evaluation relies on. Its padding is one more document.
+    With `flatten`, all rows make a single line instead, as the kernels of recurrent layers need.
     """
 
     pad_token_id: int
     pad_to_multiple_of: int | None = None
+    flatten: bool = False
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Any]:
-        documents = [document_lengths(row) for row in rows]
-        ids = padded([row["input_ids"] for row in rows], self.pad_token_id, self.pad_to_multiple_of)
-        labels = padded([labels_of(row) for row in rows], IGNORE, self.pad_to_multiple_of)
+        columns = [[document_lengths(row), row["input_ids"], labels_of(row)] for row in rows]
+        documents, id_lines, label_lines = (
+            [np.concatenate(column)] if self.flatten else column for column in zip(*columns)
+        )
+        ids = padded(id_lines, self.pad_token_id, self.pad_to_multiple_of)
+        labels = padded(label_lines, IGNORE, self.pad_to_multiple_of)
         lengths = np.concatenate([part for own in documents for part in (own, [ids.shape[1] - own.sum()])])
         lengths = lengths[lengths > 0]
         edges = offsets_of(lengths)

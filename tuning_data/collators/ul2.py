@@ -33,13 +33,15 @@ class UL2Collator:
         max_length: int | None = None,
         encoder_decoder: bool = True,
         seed: int = 42,
+        pad_to_multiple_of: int | None = None,
         **options: Any,
     ) -> None:
+        self.pad_to_multiple_of = pad_to_multiple_of
         config = UL2Config(**options)
         tokens = DenoisingTokens(tokenizer, config)
         self._sentinels, self._never_masked = tokens.sentinels, tokens.never_masked
         self._eos = tokenizer.eos_token_id
-        self._pad = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        self.pad_token_id = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._encoder_decoder, self._seed, self._epoch = encoder_decoder, seed, 0
         self._starts_word = _word_starts(tokens.vocabulary, tokenizer.all_special_ids) if config.whole_words else None
         limits = Limits.of(config, len(tokens.sentinels), max_length, encoder_decoder=encoder_decoder)
@@ -64,7 +66,8 @@ class UL2Collator:
             pairs = list(zip(sources, labels))
             sources = [np.concatenate(pair) for pair in pairs]
             labels = [np.concatenate([np.full(len(source), IGNORE), target]) for source, target in pairs]
-        return padded_inputs(sources, self._pad, None) | {"labels": torch.from_numpy(padded(labels, IGNORE))}
+        batch = padded_inputs(sources, self.pad_token_id, self.pad_to_multiple_of)
+        return batch | {"labels": torch.from_numpy(padded(labels, IGNORE, self.pad_to_multiple_of))}
 
     def _keys(self, rows: Sequence[Row], texts: Ragged) -> np.ndarray:
         is_keyed = all("noise_key" in row for row in rows)

@@ -60,11 +60,19 @@ def is_config_file(path: str) -> bool:
     return is_ours or any(importer.recognises(keys) for importer in _IMPORTERS)
 
 
-def _translate(source: Source) -> tuple[dict[str, Any], list[str]]:
+def is_of_another_tool(source: Source) -> bool:
+    return _keys_and_importer(source)[1] is not None
+
+
+def _keys_and_importer(source: Source) -> tuple[dict[str, Any], Any]:
     if not isinstance(source, Mapping | str | os.PathLike):
         raise ConfigError(f"A config is a DataConfig, a mapping or a file's path, not a {type(source).__name__}.")
     keys = dict(source) if isinstance(source, Mapping) else read_keys(source)
-    importer = next((importer for importer in _IMPORTERS if "data" not in keys and importer.recognises(keys)), None)
+    return keys, next((each for each in _IMPORTERS if "data" not in keys and each.recognises(keys)), None)
+
+
+def _translate(source: Source) -> tuple[dict[str, Any], list[str]]:
+    keys, importer = _keys_and_importer(source)
     if importer is None:
         return keys, []
     draft = Draft(folder=Path() if isinstance(source, Mapping) else Path(source).expanduser().parent)

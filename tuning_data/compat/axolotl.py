@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from tuning_data.compat.axolotl_types import layout
-from tuning_data.compat.draft import NUMBER, OWN_PACKING, OWN_SPLIT, OWN_TEMPLATE, Draft, Keys, carry, spread
+from tuning_data.compat.draft import NUMBER, OWN_PACKING, OWN_SPLIT, Draft, Keys, carry, spread
 from tuning_data.read.files import FILE_TYPES
 
 NAME = "axolotl"
 
-_STAGES = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "grpo": "prompt"}
+_STAGES = {"dpo": "dpo", "ipo": "dpo", "orpo": "dpo", "simpo": "dpo", "kto": "kto", "grpo": "prompt"}
 _OVERFLOWS = {"drop": "drop", "truncate": "truncate", "raise": "error"}
 _OWN_KEYS = {
     "base_model",
@@ -33,14 +33,16 @@ def recognises(keys: dict[str, Any]) -> bool:
 
 
 def translate(theirs: Keys, draft: Draft) -> None:
-    theirs.only(tokenizer_config=theirs.unread().get("base_model"))
-    is_ipo = theirs.unread().get("rl") == "ipo"
+    if (tokenizer := theirs.take("tokenizer_config", str)) != theirs.unread().get("base_model"):
+        draft.tokenizer["name_or_path"] = tokenizer
+    method = theirs.unread().get("rl")
     translate_data(theirs, draft)
     model = draft.model
     carry(
         theirs,
         model,
         base_model="model_name_or_path",
+        lora_model_dir="adapter_name_or_path",
         revision_of_model="model_revision",
         trust_remote_code="trust_remote_code",
     )
@@ -69,7 +71,14 @@ def translate(theirs: Keys, draft: Draft) -> None:
         renamed["rl_beta"] = "beta"
     draft.carry_trainer_keys(theirs, **renamed)
     draft.data["seed"] = draft.training.get("seed")
-    draft.training |= {"loss_type": "ipo"} if is_ipo else {}
+    if method in ("ipo", "simpo"):
+        draft.training["loss_type"] = method
+    if method == "orpo":
+        draft.trainer = "orpo"
+        carry(theirs, draft.training, orpo_alpha="beta")
+    elif method == "simpo":
+        draft.trainer = "cpo"
+        carry(theirs, draft.training, cpo_alpha="cpo_alpha", simpo_gamma="simpo_gamma")
     if theirs.take("group_by_length", bool):
         draft.training["train_sampling_strategy"] = "group_by_length"
     if "eval_steps" in draft.training:
@@ -117,24 +126,25 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
         draft.notes.append(OWN_PACKING)
     if theirs.take("eot_tokens", list):
         draft.notes.append("`eot_tokens` is not needed: the template shows which token ends a turn.")
-    special_tokens = theirs.section("special_tokens")
-    special_tokens.drop("pad_token")  # padding is masked by position
-    tokens = {key: special_tokens.take(key, str) for key in ("bos_token", "eos_token", "unk_token")}
-    if named := {key: token for key, token in tokens.items() if token}:
-        draft.notes.append(f"The tokenizer is not changed. Check that it has these already: {named}.")
-    for key in special_tokens.rest():
-        theirs.refuse(f"special_tokens.{key}", "Save a tokenizer that has it, and name that model.")
+    _tokens(theirs, draft)
     theirs.only(min_sample_len=2, curriculum_sampling=False, sample_packing_sequentially=False, dataset_shard_num=None)
-    theirs.only(dataset_shard_idx=None, push_dataset_to_hub=None, tokens=None, added_tokens_overrides=None)
+    theirs.only(dataset_shard_idx=None, push_dataset_to_hub=None, added_tokens_overrides=None)
     theirs.only(roles_to_train=["assistant"], train_on_eos="turn", train_on_eot="turn")
     theirs.drop(*_WITHOUT_EFFECT)
 
 
+def _tokens(theirs: Keys, draft: Draft) -> None:
+    special = theirs.section("special_tokens")
+    draft.add_tokens(theirs.take("tokens", list, []) + special.take("additional_special_tokens", list, []))
+    carry(special, draft.tokenizer, bos_token="bos_token", eos_token="eos_token", pad_token="pad_token")
+    if unknown := special.take("unk_token", str):
+        draft.notes.append(f"The tokenizer keeps its own unknown token. Check that it is {unknown!r}.")
+    special.finish()
+
+
 def _chat_template(theirs: Keys, draft: Draft) -> str | None:
     name, jinja = theirs.take("chat_template", str, "tokenizer_default"), theirs.take("chat_template_jinja", str)
-    if not jinja and name != "tokenizer_default":
-        draft.notes.append(OWN_TEMPLATE.format(f"`chat_template: {name}`"))
-    return jinja
+    return jinja if jinja or name == "tokenizer_default" else draft.template_named(name, f"`chat_template: {name}`")
 
 
 def _entries(theirs: Keys, draft: Draft) -> list[dict[str, Any]]:
@@ -159,6 +169,7 @@ def _entries(theirs: Keys, draft: Draft) -> list[dict[str, Any]]:
     theirs.only(shards_idx=0)
     theirs.drop("preprocess_shards")
     subsets = theirs.take("name", (str, list))
-    entry |= layout(theirs, draft)
+    own = layout(theirs, draft)
+    entry |= own | {"chat_template": entry["chat_template"] or own.get("chat_template")}
     theirs.finish()
     return [entry | {"subset": subset} for subset in (subsets if isinstance(subsets, list) else [subsets])]

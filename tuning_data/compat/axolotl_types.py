@@ -3,7 +3,7 @@
 import string
 from typing import Any
 
-from tuning_data.compat.draft import OWN_TEMPLATE, Draft, Keys, column, literal, optional, rendered
+from tuning_data.compat.draft import Draft, Keys, column, literal, optional, rendered
 
 # Stanford Alpaca's prompt, which a model trained on it needs to the letter.
 _ALPACA = (
@@ -47,8 +47,11 @@ def layout(theirs: Keys, draft: Draft) -> dict[str, Any]:
     if kind == "bradley_terry.chat_template":
         return {"format": "alpaca", "columns": {"instruction": "input"}}
     if family in ("chatml", "llama3") and variant in _PROMPTS.get(stage, ()):
-        draft.notes.append(OWN_TEMPLATE.format(f"the layout of `type: {kind}`"))
-        return _templated_preference(_PROMPTS[stage][variant], variant, stage)
+        template = draft.template_named(family, f"the layout of `type: {kind}`")
+        entry = _templated_preference(_PROMPTS[stage][variant], variant, stage)
+        return entry | {"chat_template": None if draft.data["chat_template"] else template}
+    if kind == "chat_template.argilla" and stage == "dpo":  # ORPO's: both sides are whole conversations
+        return {"columns": {"prompt": None}}
     if kind in ("chat_template", "chat_template.default", "sharegpt"):
         return _conversation(theirs, kind)
     if kind == "alpaca":

@@ -6,10 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tuning_data.config.dataset import OWN_OR_CHATML
 from tuning_data.errors import ConfigError, show, suggest
 
 NUMBER = (int, float)
-OWN_TEMPLATE = "The model's own chat template is used in place of {}; set `data.chat_template` for another."
+_OWN_OR_CHATML = (
+    "For {}, the model's own chat template is used, and ChatML if it has none; "
+    "set `data.chat_template: chatml` to use it either way."
+)
+_OWN_TEMPLATE = "The model's own chat template is used in place of {}; set `data.chat_template` for another."
 OWN_TRUNCATION = "A long conversation is cut after its last whole reply, and a prompt is never shortened."
 OWN_SPLIT = "Evaluation rows are chosen by content, so copies of a row stay on one side."
 OWN_PACKING = "Packs are filled best-fit over the whole dataset, and their documents do not attend to each other."
@@ -94,9 +99,20 @@ class Keys:
 class Draft:
     folder: Path
     model: dict[str, Any] = field(default_factory=dict)
+    tokenizer: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
+    trainer: str | None = None
     notes: list[str] = field(default_factory=list)
+
+    def add_tokens(self, tokens: list[Any]) -> None:
+        self.tokenizer["add_tokens"] = [*self.tokenizer.get("add_tokens", ()), *tokens]
+
+    def template_named(self, name: str, what: str) -> str | None:
+        """Our `chat_template` for one of their built-in templates. `what` is how their config asked for it."""
+        is_chatml = name.removeprefix("tokenizer_default_fallback_") == "chatml"
+        self.notes.append((_OWN_OR_CHATML if is_chatml else _OWN_TEMPLATE).format(what))
+        return OWN_OR_CHATML if is_chatml else None
 
     def carry_trainer_keys(self, theirs: Keys, **renamed: str) -> None:
         """`renamed` maps their names to ours."""
@@ -110,10 +126,11 @@ class Draft:
             del self.training["bf16"]
 
     def keys(self) -> dict[str, Any]:
-        sections = {"model": self.model, "data": self.data, "training": self.training}
+        sections = {"model": self.model, "tokenizer": self.tokenizer, "data": self.data, "training": self.training}
         for name in ("datasets", "eval_datasets"):
             self.data[name] = [_given(entry) for entry in self.data.pop(name, ())] or None
-        return {name: _given(section) for name, section in sections.items() if name == "data" or _given(section)}
+        keys = {name: _given(section) for name, section in sections.items() if name == "data" or _given(section)}
+        return keys | _given({"trainer": self.trainer})
 
 
 def carry(theirs: Keys, ours: dict[str, Any], /, **names: str) -> None:

@@ -58,7 +58,10 @@ def translate(theirs: Keys, draft: Draft) -> None:
             "Markers are found by their place in the text, "
             "also under packing; conversations are masked by their template."
         )
-    theirs.only(add_special_tokens=None, do_dataprocessing_only=False)
+    theirs.only(do_dataprocessing_only=False)
+    tokens = theirs.take("add_special_tokens", (list, str), [])
+    draft.add_tokens(tokens if isinstance(tokens, list) else tokens.split())
+    carry(theirs, draft.tokenizer, tokenizer_name_or_path="name_or_path")
     carry(theirs, draft.model, model_name_or_path="model_name_or_path", torch_dtype="dtype")
     if theirs.unread().get("peft_method") == "lora":
         theirs.drop("peft_method")

@@ -6,7 +6,6 @@ from tuning_data.compat.draft import (
     NUMBER,
     OWN_PACKING,
     OWN_SPLIT,
-    OWN_TEMPLATE,
     OWN_TRUNCATION,
     Draft,
     Keys,
@@ -25,6 +24,14 @@ _MIXES = {
     "interleave_under": "first_exhausted",
     "interleave_over": "all_exhausted",
     "interleave_once": "all_exhausted_without_replacement",
+}
+# The trainer, and its arguments.
+_LOSSES: dict[str, tuple[str | None, dict[str, Any]]] = {
+    "sigmoid": (None, {}),
+    "hinge": (None, {"loss_type": "hinge"}),
+    "ipo": (None, {"loss_type": "ipo"}),
+    "orpo": ("orpo", {}),
+    "simpo": ("cpo", {"loss_type": "simpo", "cpo_alpha": 0.0}),
 }
 _OWN_KEYS = {
     "model_name_or_path",
@@ -83,27 +90,26 @@ def translate(theirs: Keys, draft: Draft) -> None:
     carry(
         theirs, data["chat_template_kwargs"], enable_thinking="enable_thinking", preserve_thinking="preserve_thinking"
     )
-    theirs.only(
-        tool_format=None,
-        ignore_pad_token_for_loss=True,
-        predict_with_generate=False,
-        add_tokens=None,
-        add_special_tokens=None,
-    )
-    theirs.only(new_special_tokens=None, split_special_tokens=False)
+    theirs.only(tool_format=None, ignore_pad_token_for_loss=True, predict_with_generate=False)
+    theirs.only(split_special_tokens=False)
+    for key in ("add_tokens", "add_special_tokens", "new_special_tokens"):
+        draft.add_tokens(_items(theirs.take(key, (str, list), [])))
+    theirs.drop("resize_vocab")  # the embeddings grow wherever they must
     theirs.drop("overwrite_cache", "preprocessing_batch_size", "data_shared_file_system", "do_train", "do_eval")
     _mix_and_split(theirs, draft)
 
     if template := theirs.take("template", str):
-        draft.notes.append(OWN_TEMPLATE.format(f"`template: {template}`"))
+        data["chat_template"] = draft.template_named(template, f"`template: {template}`")
     if data["stage"] == "pt":
         draft.notes.append("No token of a document is dropped, and documents in a row do not attend to each other.")
     else:
         draft.notes += [OWN_TRUNCATION, *([OWN_PACKING] if data.get("packing") else [])]
     _model(theirs, draft)
     draft.carry_trainer_keys(theirs, **({"pref_beta": "beta"} if data["stage"] in ("dpo", "kto") else {}))
-    if loss := theirs.choose("pref_loss", {"sigmoid": None, "hinge": "hinge", "ipo": "ipo"}):
-        draft.training["loss_type"] = loss
+    draft.trainer, loss = theirs.choose("pref_loss", _LOSSES, "sigmoid")
+    draft.training |= loss
+    if draft.trainer == "cpo":
+        carry(theirs, draft.training, simpo_gamma="simpo_gamma", pref_ftx="cpo_alpha")
     data["seed"] = draft.training.get("seed")
 
 
@@ -168,13 +174,19 @@ def _mix_and_split(theirs: Keys, draft: Draft) -> None:
 def _model(theirs: Keys, draft: Draft) -> None:
     model = draft.model
     carry(theirs, model, model_name_or_path="model_name_or_path", model_revision="model_revision")
+    adapters = _items(theirs.take("adapter_name_or_path", (str, list), []))
+    # Theirs merges these into the model first. Listed, they make `tuning-data train` say how to do that.
+    merges_all = theirs.take("create_new_adapter", bool)
+    model["adapter_name_or_path"] = adapters if len(adapters) > 1 or merges_all else next(iter(adapters), None)
     if theirs.take("trust_remote_code", bool):
         model["trust_remote_code"] = draft.data["trust_remote_code"] = True
     if theirs.unread().get("finetuning_type") == "freeze":
         draft.notes.append(
             "`finetuning_type: freeze` is not carried over: `tuning-data train` would train every layer."
         )
-    if theirs.choose("finetuning_type", {"lora": True, "full": False, "freeze": False}, "lora" if model else None):
+    if theirs.choose(
+        "finetuning_type", {"lora": True, "full": False, "freeze": False}, "lora" if any(model.values()) else None
+    ):
         rank, targets = theirs.take("lora_rank", int, 8), _items(theirs.take("lora_target", (str, list), "all"))
         model |= {
             "use_peft": True,

@@ -59,7 +59,7 @@ def _entries(theirs: Keys, draft: Draft) -> tuple[str, list[dict[str, Any]]]:
     if kind != "axolotl":
         return "pt", [{"path": path, "format": "text", "document": "file", **length}]
     beside = draft.folder / Path(path).name
-    inner = Draft(draft.folder, notes=draft.notes)
+    inner = Draft(draft.folder, tokenizer=draft.tokenizer, notes=draft.notes)
     axolotl.translate_data(
         Keys(read_keys(beside if not Path(path).exists() and beside.exists() else path), path), inner
     )

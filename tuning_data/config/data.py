@@ -82,10 +82,6 @@ class DataConfig(SharedOptions):
         weighted = any(dataset.weight is not None for dataset in self.datasets)
         return weighted if self.mix is None else self.mix == "interleave"
 
-    def with_keys(self, **keys: Any) -> Self:
-        """A checked copy, which still knows which keys were given."""
-        return type(self)(**{key: getattr(self, key) for key in self.model_fields_set} | keys)
-
     def resolved(self) -> tuple[list[DatasetConfig], list[DatasetConfig]]:
         """The training and the evaluation datasets, each with a name of its own and the shared options filled in."""
         entries = [*self.datasets, *self.eval_datasets]

@@ -16,6 +16,9 @@ Format = Literal[
 ]
 FileType = Literal["json", "csv", "text", "parquet", "arrow"]
 
+# The names that `chat_template` takes.
+CHATML, OWN_OR_CHATML = "chatml", "own_or_chatml"
+
 ROLES = ("system", "developer", "user", "assistant", "tool", "function_call")
 COLUMNS = (
     *("text", "messages", "prompt", "completion", "instruction", "input", "output", "history", "system", "tools"),

@@ -1,4 +1,4 @@
-"""Recipe files: `model`, `data` and `training`, with overrides from a command line."""
+"""Recipe files: `model`, `tokenizer`, `data` and `training`, with overrides from a command line."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from tuning_data.config.data import DataConfig
 from tuning_data.config.section import Section
+from tuning_data.config.tokenizer import TokenizerConfig
 from tuning_data.errors import ConfigError, show
 
 MAX_RECIPE_BYTES = 4 << 20
@@ -24,9 +25,10 @@ _TAG = "tag:yaml.org,2002:"
 
 
 class Recipe(Section):
-    """A whole run: the model, its data and the trainer's arguments."""
+    """A whole run: the model, its tokenizer, its data and the trainer's arguments."""
 
     model: dict[str, Any] = {}
+    tokenizer: TokenizerConfig = TokenizerConfig()
     data: DataConfig
     training: dict[str, Any] = {}
     trainer: str | None = None
@@ -39,10 +41,11 @@ class Recipe(Section):
 
 
 def overridden(keys: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A recipe's keys after the overrides. `keys` may be those of its `data` section alone."""
+    """A recipe's keys after the overrides. `keys` may be those of its `data` section, with or without `tokenizer`."""
     keys = dict(keys)
-    if not keys.keys() & Recipe.model_fields.keys():
-        keys = {"data": keys}
+    if keys.keys() & Recipe.model_fields.keys() <= {"tokenizer"}:
+        beside = {"tokenizer": keys.pop("tokenizer")} if "tokenizer" in keys else {}
+        keys = {**beside, "data": keys}
     for override in overrides:
         path, equals, text = override.partition("=")
         if not equals:

@@ -29,6 +29,10 @@ class Section(BaseModel):
             raise ConfigError(f"Expected a mapping of keys to values, got {show(keys)}.")
         return cls(**{str(key): value for key, value in keys.items()})
 
+    def with_keys(self, **keys: Any) -> Self:
+        """A checked copy, which still knows which keys were given."""
+        return type(self)(**{key: getattr(self, key) for key in self.model_fields_set} | keys)
+
     @model_validator(mode="wrap")
     @classmethod
     def _keys_as_text(cls, keys: Any, validate: Callable[[Any], Self]) -> Self:

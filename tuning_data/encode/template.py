@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
-import jinja2
 import minijinja
 import msgspec
 
@@ -36,22 +34,7 @@ class Chat(msgspec.Struct, gc=False):
         return Chat(messages, self.tools, self.kwargs)
 
 
-def template_text(setting: str) -> str:
-    """The Jinja that `chat_template` gives, directly or in a file."""
-    text = setting
-    if "{{" not in setting and "{%" not in setting:
-        try:
-            text = Path(setting).expanduser().read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"`chat_template` is neither Jinja nor a readable UTF-8 file: {error}.") from None
-    try:
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(_without_generation_tags(text))
-    except jinja2.TemplateSyntaxError as error:
-        raise ConfigError(f"`chat_template`, line {error.lineno}: {error.message}") from None
-    return text
-
-
-def _without_generation_tags(source: str) -> str:
+def without_generation_tags(source: str) -> str:
     source = re.sub(r"(\{%[-+]?\s*)generation(\s*[-+]?%\})", r"\1with\2", source)
     return re.sub(r"(\{%[-+]?\s*)endgeneration(\s*[-+]?%\})", r"\1endwith\2", source)
 
@@ -146,7 +129,7 @@ class Renderer:
     def _environment(self) -> minijinja.Environment:
         names = {"raise_exception": _raise, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
         return minijinja.Environment(
-            templates={name: _without_generation_tags(source) for name, source in self.sources.items()},
+            templates={name: without_generation_tags(source) for name, source in self.sources.items()},
             filters={"tojson": _tojson},
             tests={"iterable": lambda value: isinstance(value, Iterable)},  # its own says so of None
             globals=names | self.constants,

@@ -15,8 +15,9 @@ def any_of(words: Iterable[str]) -> str:
 
 
 class Turns:
-    """`closers` end a reply, earlier and last. `control` holds the tokens that open or close turns.
+    """`closers` end a reply, earlier and last. `turn_tags` open or close turns.
 
+    `control` holds the turn tags that are tokens, and the EOS.
     `tags` holds every tag that the template spells, and so might treat specially within a message.
     """
 
@@ -65,7 +66,8 @@ class Turns:
         around_reasoning = self._tag.findall(_between(with_reasoning, "Zr1", "Za1"))
         reasoning_tags = {THINK_OPEN, THINK_CLOSE, *around_reasoning[:1]} - set(self._tag.findall(between))
         within_calls = {"<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"}
-        self.control = frozenset(self._tokens & {*structure, eos} - reasoning_tags - within_calls)
+        self.turn_tags = sorted(set(structure) - reasoning_tags - within_calls)
+        self.control = frozenset(self._tokens & {*self.turn_tags, eos})
         self.tags = frozenset({*self._tag.findall(everything), *self.control, THINK_OPEN, THINK_CLOSE})
 
     def shared_length(self, first: str, second: str) -> int:

@@ -1,35 +1,47 @@
 """Prepared rows as the datasets, collator and callbacks that a trainer or a loop takes."""
 
 import copy
+import logging
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
 from tuning_data.collators import PackedCollator, PaddedCollator, PairwiseCollator, UL2Collator, VisionCollator
 from tuning_data.config import DataConfig
-from tuning_data.errors import ConfigError
-from tuning_data.plan.pack import best_fit, padded_batches
+from tuning_data.encode.turn_tokens import TurnTokens
+from tuning_data.errors import ConfigError, show
 from tuning_data.report import Report
+from tuning_data.serve.batching import Batching, batching_for, in_token_batches
 from tuning_data.serve.built import Built
+from tuning_data.serve.embeddings import EmbeddingsCallback
 from tuning_data.serve.indexed import as_dataset
-from tuning_data.serve.isolation import why_packs_leak
 from tuning_data.serve.iterable import endless_dataset, one_pass_dataset
+from tuning_data.serve.lanes import Lane
 from tuning_data.serve.loaders import EpochSampler, StreamLoader
 from tuning_data.serve.resume import SEEKS_INSTEAD, EndlessReader, Layout, StreamCallback
-from tuning_data.serve.rows import BatchRows, MeasuredRows, NoiseKeyedRows, Rows, sealed
+from tuning_data.serve.rows import MeasuredRows, NoiseKeyedRows, Rows, as_dicts, sealed
+from tuning_data.serve.stop_tokens import ReplyTokens, StopTokenCallback, reply_tokens, set_eos_token
 from tuning_data.serve.stream import Stream
-from tuning_data.serve.trainers import SFT_DEFAULT_LENGTH, TOKEN_STAGES, Settings
+from tuning_data.serve.trainers import SFT_DEFAULT_LENGTH, TOKEN_STAGES, Settings, refuse_unservable
 
+logger = logging.getLogger(__name__)
+
+_SAMPLE_ROWS = 128  # that are read to see how replies end
 _EVALUATION_EPOCH = 2**26  # fixed, and one that training never reaches
 
 
 class Prepared:
-    def __init__(self, built: Built, tokenizer: Any, processor: Any) -> None:
+    def __init__(
+        self, built: Built, tokenizer: Any, processor: Any, turn_tokens: Callable[[], list[TurnTokens]]
+    ) -> None:
+        self._turn_tokens = turn_tokens
         self.config, self.train, self.evaluation = built.config, built.train, built.evaluation
         self._built, self._tokenizer, self._processor = built, tokenizer, processor
         self._epoch = torch.zeros((), dtype=torch.int64)
@@ -92,19 +104,25 @@ class Prepared:
     def trainer_kwargs(self, model: Any, args: Any) -> dict[str, Any]:
         config, settings = self.config, Settings(model, args)
         _check_layout(model, config)
-        leak = why_packs_leak(model) if self._isolates_packs or config.batch_tokens else None
-        if leak and self._isolates_packs:
-            remedy = "`isolate_documents: false`, or `packing: false`" if config.stage == "pt" else "`packing: false`"
-            raise ConfigError(f"Packing is refused, as documents would leak into each other: {leak}. Set {remedy}.")
+        refuse_unservable(args, config, None if isinstance(self.train, Stream) else self.train, self.evaluation)
+        processing_class = self._processing_class(args)
+        pad_token_id = getattr(processing_class, "tokenizer", processing_class).pad_token_id
         train_rows = None if isinstance(self.train, Stream) else len(self.train.lengths)
-        settings.for_stage(config, self._built.terms, self.pad_token_id, train_rows)
+        settings.for_stage(config, self._built.terms, pad_token_id, train_rows)
+        batching = self._batching(model, args, pad_token_id) if config.stage in TOKEN_STAGES else None
+        if batching and (batching.pack_check or config.batch_tokens) and args.accelerator_config.dispatch_batches:
+            settings.set(args.accelerator_config, "dispatch_batches", False, "it would cut up a batch's tensors")
+        embeddings = EmbeddingsCallback(self._tokenizer, self._reply_tokens.trained, self._reply_tokens.context)
+        embeddings.check(model, args)
+        stop_tokens = StopTokenCallback(self._reply_tokens, processing_class)
+        stop_tokens.apply(model, args)
 
         # SFTTrainer turns plain arguments into its own, and then cuts rows at its default length.
         may_be_cut = config.stage in ("pt", "sft") and not (config.encoder_decoder or hasattr(args, "dataset_kwargs"))
 
         def served(rows: Rows, epoch: Any) -> Any:
-            if config.batch_tokens:
-                rows = self._in_token_batches(rows, flatten=not leak)
+            if batching and config.batch_tokens:
+                rows = in_token_batches(rows, config, flatten=bool(batching.pack_check), multiple=batching.multiple)
             elif may_be_cut and rows.lengths.max() > SFT_DEFAULT_LENGTH:
                 rows = sealed(rows)
             if config.stage in TOKEN_STAGES and args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
@@ -112,6 +130,8 @@ class Prepared:
             return self._dataset(rows, epoch)
 
         callbacks: list[Any] = [_EpochCallback(self._epoch)] if config.stage == "ul2" else []
+        callbacks += [batching.pack_check] if batching and batching.pack_check else []
+        callbacks += [embeddings, stop_tokens]
         train = (
             self._endless(self.train, args, settings, callbacks, seals=may_be_cut)
             if isinstance(self.train, Stream)
@@ -124,25 +144,55 @@ class Prepared:
             "train_dataset": train,
             "eval_dataset": evaluation,
             "callbacks": callbacks,
-            "processing_class": self._processing_class(),
+            "processing_class": processing_class,
         }
-        if config.stage in TOKEN_STAGES:
-            kwargs["data_collator"] = (
-                PackedCollator(self.pad_token_id) if config.batch_tokens and not leak else self.collator
-            )
         settings.log()
-        return kwargs
+        return kwargs | ({"data_collator": batching.collator} if batching else {})
 
-    def _processing_class(self) -> Any:
-        """A copy, wherever it must gain a template or a pad token, or the trainer would change it."""
-        original, template = self._processor or self._tokenizer, self._built.chat_template
-        changes_it = self.config.stage in ("rm", "dpo", "kto", "prompt")
-        if not (template or changes_it or self._tokenizer.pad_token_id is None):
-            return original
-        processing_class = copy.deepcopy(original)
-        processing_class.chat_template = template or original.chat_template
-        getattr(processing_class, "tokenizer", processing_class).pad_token_id = self.pad_token_id
+    def _batching(self, model: Any, args: Any, pad_token_id: int) -> Batching:
+        collator = copy.copy(self.collator)
+        collator.pad_token_id = pad_token_id
+        lines = max(args.per_device_train_batch_size, args.per_device_eval_batch_size if self.evaluation else 1)
+        return batching_for(self.config, collator, model, args, pack_length=max(self._limits), lines=lines)
+
+    def _processing_class(self, args: Any) -> Any:
+        """A copy, since it gains a template, a pad token or an EOS, from us or from the trainer."""
+        processing_class = copy.deepcopy(self._processor or self._tokenizer)
+        processing_class.chat_template = self._built.chat_template or processing_class.chat_template
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        for name in ("eos_token", "pad_token"):
+            if (token := getattr(args, name, None)) and token not in tokenizer.get_vocab():
+                raise ConfigError(
+                    f"The trainer's `{name}` {show(token)} is not in the vocabulary. Set `tokenizer.{name}`."
+                )
+        tokenizer.pad_token = getattr(args, "pad_token", None) or tokenizer.convert_ids_to_tokens(self.pad_token_id)
+        if (eos := getattr(args, "eos_token", None)) and eos != tokenizer.eos_token:
+            logger.warning(
+                "The trainer's `eos_token` becomes the saved tokenizer's EOS, and does not change prepared rows. "
+                "To end texts with it, set `tokenizer.eos_token` in the recipe."
+            )
+            set_eos_token(processing_class, eos)
         return processing_class
+
+    @property
+    def _limits(self) -> set[int]:
+        return {each.max_length for each in self._built.terms} or {self.config.max_length}
+
+    @cached_property
+    def _reply_tokens(self) -> ReplyTokens:
+        if self.config.stage in ("pt", "rm", "ul2") or self.config.encoder_decoder:
+            return ReplyTokens()
+        if isinstance(self.train, Stream):
+            window = next(self.train.source.with_buffer(_SAMPLE_ROWS).windows(Lane(), None))
+            rows, indices = window.rows, window.order[:_SAMPLE_ROWS]
+        else:
+            count = len(self.train.lengths)
+            rows, indices = self.train, np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(np.int64)
+        sample = []
+        if rows and len(indices):
+            names = [name for name in ("labels", "seq_lengths", "prompt") if name in rows.features]
+            sample = as_dicts(rows, indices, names, arrays=True)
+        return reply_tokens(self._tokenizer, self._turn_tokens(), sample, self._limits)
 
     def train_dataloader(self, batch_size: int, **options: Any) -> Any:
         if isinstance(self.train, Stream):
@@ -160,9 +210,9 @@ class Prepared:
     def _for_loop(self, rows: Rows, epoch: Any, batch_size: int) -> Any:
         if self.config.batch_tokens and batch_size != 1:
             raise ConfigError("With `batch_tokens`, each row is a whole batch. Pass a batch size of 1.")
-        return self._dataset(
-            self._in_token_batches(rows, flatten=self._isolates_packs) if self.config.batch_tokens else rows, epoch
-        )
+        if self.config.batch_tokens:
+            rows = in_token_batches(rows, self.config, flatten=self._isolates_packs)
+        return self._dataset(rows, epoch)
 
     def _dataset(self, rows: Rows, epoch: Any) -> Any:
         if self.config.stage == "ul2":
@@ -173,17 +223,6 @@ class Prepared:
             dataset.set_epoch = self._epoch.fill_
         return dataset
 
-    def _in_token_batches(self, rows: Rows, *, flatten: bool) -> Rows:
-        budget = self.config.batch_tokens or 0
-        if self.config.encoder_decoder:
-            raise ConfigError("`batch_tokens` serves text-only decoder models. Remove it.")
-        return BatchRows(
-            rows,
-            best_fit(rows.lengths, max(budget, int(rows.lengths.max())))
-            if flatten
-            else padded_batches(rows.lengths, budget),
-        )
-
     def _endless(self, stream: Stream, args: Any, settings: Settings, callbacks: list[Any], *, seals: bool) -> Any:
         if args.max_steps <= 0:
             raise ConfigError(
@@ -193,6 +232,8 @@ class Prepared:
             raise ConfigError("Each rank reads its own share of a stream, so `split_batches` cannot apply. Remove it.")
         settings.set(args.accelerator_config, "dispatch_batches", False, "each rank reads its own share")
         settings.set(args, "dataloader_in_order", True, "resuming counts on it")
+        settings.reset("train_sampling_strategy", "a stream shuffles itself")
+        settings.reset("data_seed", "a stream's order follows the recipe's `seed`")
         # GRPO and RLOO repeat each prompt across ranks, so every rank reads them all, and resumes by skipping.
         is_split = self.config.stage != "prompt"
         layout = Layout(args.world_size, args.dataloader_num_workers, args.train_batch_size)

@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from datasets import Features, List, Value
 
 from tuning_data.serve.records import with_exact_json
-from tuning_data.store.ragged import Ragged
+from tuning_data.store.ragged import Ragged, offsets_of, ranges
 
 INTEGERS = List(Value("int32"))
+_PACKS_AT_ONCE = 4096
 
 
 class Rows(Protocol):
@@ -70,6 +71,27 @@ class SealedRows:
 
 def sealed(rows: Rows) -> Rows:
     return rows if "seq_lengths" in rows.features else SealedRows(rows)
+
+
+class DocumentRows:
+    """The documents of packed rows, each as a row."""
+
+    def __init__(self, packs: Rows) -> None:
+        self._packs = packs
+        self.features = Features({name: kind for name, kind in packs.features.items() if name != "seq_lengths"})
+        parts = np.array_split(np.arange(len(packs.lengths)), -(-len(packs.lengths) // _PACKS_AT_ONCE))
+        documents = Ragged.concatenate(
+            [ragged_view(packs.take(part, ["seq_lengths"])["seq_lengths"]) for part in parts]
+        )
+        self.lengths, self._pack_of = documents.values, documents.owners
+        edges = offsets_of(self.lengths)
+        self._starts = edges[:-1] - edges[documents.offsets[self._pack_of]]  # within their packs
+
+    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+        packs, places = np.unique(self._pack_of[rows], return_inverse=True)
+        columns, lengths = self._packs.take(packs, names), self.lengths[rows]
+        tokens = ranges(offsets_of(self._packs.lengths[packs])[places] + self._starts[rows], lengths)
+        return {name: list_array(ragged_view(columns[name]).values[tokens], offsets_of(lengths)) for name in names}
 
 
 class BatchRows:

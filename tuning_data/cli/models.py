@@ -1,0 +1,174 @@
+"""Loading a recipe's model, with its adapter if it has one; and merging the two."""
+
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import transformers
+import trl
+from peft import PeftConfig, PeftModel, get_peft_model
+
+from tuning_data.cli.loading import (
+    ADAPTER,
+    hub_options,
+    loading,
+    model_config,
+    tokenizer_and_processor,
+    with_base_model,
+)
+from tuning_data.config.recipe import Recipe
+from tuning_data.errors import ConfigError, show
+from tuning_data.ranks import is_main_process
+from tuning_data.serve.embeddings import grow_embeddings
+from tuning_data.store.files import writing
+from tuning_data.store.saved import is_vacant
+from tuning_data.vocabulary import fit_model
+
+logger = logging.getLogger(__name__)
+
+_WITHOUT_PEFT = "trainer", "seq2seq"  # the trainers that take no `peft_config`
+_MERGE_FIRST = "Run `tuning-data merge {} FOLDER`, and name that folder as the model."
+
+
+def trainable_config(recipe: Recipe) -> Any:
+    config = model_config(recipe)
+    if config is None:
+        raise ConfigError(f"{recipe.model['model_name_or_path']} has no config.json, so it holds no model to train.")
+    return config
+
+
+def peft_task(recipe: Recipe, config: Any) -> str:
+    return "SEQ_CLS" if recipe.data.stage == "rm" else "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+
+
+class ModelSource:
+    """The model that a recipe trains. What is wrong with it is refused on creation, before data or weights are read."""
+
+    def __init__(self, recipe: Recipe, config: Any, options: Any, args: Any, tokenizer: Any) -> None:
+        self._recipe, self._config, self._args, self._tokenizer = recipe, config, args, tokenizer
+        self._task, self._adapter = peft_task(recipe, config), recipe.model.get(ADAPTER)
+        self._options = _loading_options(recipe, options, args)
+        self._lora = None if self._adapter else trl.get_peft_config(options)
+        if self._adapter:
+            _check_adapter(recipe, self._task, tokenizer)
+
+    def load(self, trainer: str) -> tuple[Any, dict[str, Any]]:
+        """The model, and the arguments that go with it to the trainer of that name."""
+        args, lora = self._args, self._lora
+        if getattr(args, "model_init_kwargs", None) is not None:
+            args.model_init_kwargs = None  # they are used here, and trainers object to them beside a loaded model
+        if self._adapter:
+            return _with_adapter(self._base(), self._adapter, len(self._tokenizer)), {}
+        model = self._fitted(lora)
+        if lora:
+            lora.revision = self._options["revision"]
+            return (get_peft_model(model, lora), {}) if trainer in _WITHOUT_PEFT else (model, {"peft_config": lora})
+        # TRL would load a reference model by name, without the new tokens or the revision.
+        if trainer in ("dpo", "kto") and not args.precompute_ref_log_probs:
+            return model, {"ref_model": self._fitted(None)}
+        if trainer in ("grpo", "rloo") and args.beta:
+            if len(self._tokenizer) > self._config.get_text_config().vocab_size:
+                raise ConfigError(
+                    "This trainer loads its own reference model, which would lack the new tokens. "
+                    "Set `beta: 0` or `model.use_peft: true`, or add the tokens in an earlier stage."
+                )
+            args.model_init_kwargs = self._options
+        return model, {}
+
+    def _base(self) -> Any:
+        return _load_base(self._recipe, self._config, self._task, self._options)
+
+    def _fitted(self, lora: Any) -> Any:
+        model = self._base()
+        fit_model(self._recipe, self._tokenizer, model, lora)
+        return model
+
+
+def _loading_options(recipe: Recipe, options: Any, args: Any) -> dict[str, Any]:
+    """For `from_pretrained`: from `model`, given as TRL's `options`, and from the trainer's `model_init_kwargs`."""
+    keys = {"dtype": options.dtype, "attn_implementation": options.attn_implementation, **hub_options(recipe)}
+    if options.load_in_4bit or options.load_in_8bit:
+        if not find_spec("bitsandbytes"):
+            raise ConfigError("A 4-bit or 8-bit model needs bitsandbytes. Install this package with the extra `qlora`.")
+        if not (options.use_peft or recipe.model.get(ADAPTER)):
+            raise ConfigError("The weights of a 4-bit or 8-bit model cannot be trained. Set `model.use_peft: true`.")
+        # Without a map, each process loads the model onto its own GPU.
+        keys |= {
+            "quantization_config": trl.get_quantization_config(options),
+            "device_map": "cpu" if args.use_cpu else None,
+        }
+    more = getattr(args, "model_init_kwargs", None) or {}
+    for key in more.keys() & recipe.model.keys():
+        if more[key] != recipe.model[key]:
+            raise ConfigError(f"`model` and `training.model_init_kwargs` differ in `{key}`. Remove one of them.")
+    return keys | more
+
+
+def _load_base(recipe: Recipe, config: Any, task: str, options: dict[str, Any]) -> Any:
+    if task == "SEQ_CLS":
+        kind, options = transformers.AutoModelForSequenceClassification, options | {"num_labels": 1}
+    elif getattr(config, "vision_config", None) is not None:
+        kind = transformers.AutoModelForImageTextToText
+    else:
+        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    with loading("weights", recipe.model["model_name_or_path"]):
+        return kind.from_pretrained(recipe.model["model_name_or_path"], **options)
+
+
+def _check_adapter(recipe: Recipe, task: str, tokenizer: Any) -> None:
+    """Whether this recipe can go on training its adapter."""
+    adapter = recipe.model[ADAPTER]
+    if not isinstance(adapter, str):
+        raise ConfigError(
+            f"One adapter can be trained further, and {show(adapter)} are to be merged into the model first. "
+            + _MERGE_FIRST.format("ADAPTER")
+        )
+    if (own := _task_of(adapter)) != task:
+        raise ConfigError(
+            f"The adapter {adapter} is for {own}, and stage {recipe.data.stage} trains {task}. "
+            + _MERGE_FIRST.format(adapter)
+        )
+    if len(tokenizer) > len(tokenizer_and_processor(_model_alone(recipe.model))[0]):
+        raise ConfigError(f"The adapter {adapter} cannot gain new tokens. " + _MERGE_FIRST.format(adapter))
+    if is_main_process():
+        logger.warning("Going on with the adapter %s. Its own LoRA settings hold.", adapter)
+
+
+def _with_adapter(model: Any, adapter: str, vocabulary_size: int) -> Any:
+    grow_embeddings(model, vocabulary_size)
+    if (Path(adapter) / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+    with loading("adapter", adapter):
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+
+
+def _task_of(adapter: str) -> str:
+    with loading("adapter", adapter):
+        config = PeftConfig.from_pretrained(adapter)
+    if config.is_prompt_learning:
+        raise ConfigError(f"{adapter} adds virtual tokens, which PEFT can neither merge nor train further.")
+    return config.task_type or "CAUSAL_LM"
+
+
+def _model_alone(keys: dict[str, Any]) -> Recipe:
+    """A recipe with no `tokenizer` section, and with no data to read."""
+    return Recipe.parse({"model": keys, "data": {"datasets": [[]]}})
+
+
+def merge_adapter(model_keys: dict[str, Any], folder: Path) -> None:
+    recipe = with_base_model(_model_alone(model_keys))
+    adapter = recipe.model.get(ADAPTER)
+    if not adapter:
+        raise ConfigError(f"{recipe.model['model_name_or_path']} has no adapter_config.json. Name a LoRA adapter.")
+    if not is_vacant(folder):
+        raise ConfigError(f"{folder} exists and is left alone. Name a new folder.")
+    tokenizer, processor = tokenizer_and_processor(recipe)
+    options = {"dtype": recipe.model["dtype"], **hub_options(recipe)}
+    base = _load_base(recipe, trainable_config(recipe), _task_of(adapter), options)
+    model = _with_adapter(base, adapter, len(tokenizer)).merge_and_unload()
+    # A reward model reads its score at the last token before the padding.
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    with writing(folder, "the output folder"):
+        model.save_pretrained(folder)
+        (processor or tokenizer).save_pretrained(folder)

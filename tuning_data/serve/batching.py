@@ -1,0 +1,69 @@
+"""How rows become batches for one model and trainer: the collator, and the groups that `batch_tokens` makes."""
+
+import copy
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from tuning_data.collators import PackedCollator, PaddedCollator
+from tuning_data.config import DataConfig
+from tuning_data.errors import ConfigError
+from tuning_data.plan.pack import best_fit, padded_batches
+from tuning_data.serve.isolation import PackCheck
+from tuning_data.serve.models import DENSE_ATTENTION, attention_of, unwrapped
+from tuning_data.serve.parallelism import UlyssesCollator, parallelism_of, why_split_breaks_packs, width_multiple
+from tuning_data.serve.rows import BatchRows, DocumentRows, Rows
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Batching:
+    """`pack_check` is there when documents share a line."""
+
+    collator: Any
+    multiple: int | None
+    pack_check: PackCheck | None
+
+
+def batching_for(config: DataConfig, usual: Any, model: Any, args: Any, *, pack_length: int, lines: int) -> Batching:
+    """`usual` is the collator that suits the rows, and `lines` the most rows that it will be given."""
+    collator, check = copy.copy(usual), None
+    if config.batch_tokens:
+        collator = PackedCollator(usual.pad_token_id)
+        check = PackCheck(collator, config.batch_tokens, 1, "Remove `batch_tokens`, or use sdpa attention.")
+        if not _can_flatten(check, model, args):
+            collator, check = PaddedCollator(usual.pad_token_id), None
+    elif isinstance(collator, PackedCollator):
+        remedy = "`isolate_documents: false`, or `packing: false`" if config.stage == "pt" else "`packing: false`"
+        check = PackCheck(collator, pack_length, min(lines, 2), f"Set {remedy}.")
+        check.check_early(model, args)
+    collator.pad_to_multiple_of = multiple = width_multiple(model, args)
+    if not parallelism_of(args).sp_enabled:
+        return Batching(collator, multiple, check)
+    if config.batch_tokens and not check:
+        raise ConfigError(
+            "Sequence parallelism (Ulysses) needs the same number of rows in every batch. Remove `batch_tokens`."
+        )
+    return Batching(UlyssesCollator(collator), multiple, check)
+
+
+def _can_flatten(check: PackCheck, model: Any, args: Any) -> bool:
+    """One long line needs no padding, but pays only if attention skips the pairs of tokens that are masked."""
+    if attention_of(model, args) in DENSE_ATTENTION:
+        return False
+    reason = check.why_packs_leak(model, args) if unwrapped(model) else why_split_breaks_packs(model, args)
+    if reason and args.process_index == 0:
+        logger.warning("Batches are padded, as documents in one line could leak into each other: %s.", reason)
+    return not reason
+
+
+def in_token_batches(rows: Rows, config: DataConfig, *, flatten: bool, multiple: int | None = None) -> Rows:
+    """Each row of the result is a whole batch, within `batch_tokens` once its width is padded to the `multiple`."""
+    if config.encoder_decoder:
+        raise ConfigError("`batch_tokens` serves text-only decoder models. Remove it.")
+    budget, multiple = config.batch_tokens or 0, multiple or 1
+    if flatten:
+        return BatchRows(rows, best_fit(rows.lengths, max(budget // multiple * multiple, int(rows.lengths.max()))))
+    rows = DocumentRows(rows) if "seq_lengths" in rows.features else rows
+    return BatchRows(rows, padded_batches(-(-rows.lengths // multiple) * multiple, budget))

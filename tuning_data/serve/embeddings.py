@@ -1,0 +1,112 @@
+"""The embeddings of single tokens: making room for new ones, training them under LoRA, and spotting untrained ones."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from tuning_data.errors import show
+from tuning_data.serve.models import is_whole, unwrapped
+
+logger = logging.getLogger(__name__)
+
+# As a share of a usual row's distance from the mean. The turn tokens of SmolLM2's base models lie 0.02 to 0.07 from
+# another row, and those of its instruction-tuned models 0.14 to 0.2.
+_ALIKE = 0.1
+_ROWS_AT_ONCE = 8192
+
+
+def grow_embeddings(model: Any, size: int) -> None:
+    """Many models have spare rows, which stay."""
+    if size > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(size)
+
+
+def train_embeddings(model: Any, peft_config: Any, ids: Collection[int]) -> None:
+    """Have the adapter train these rows of the input and the output layer, unless it trains a layer whole."""
+    if not ids:
+        return
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [next(name for name, each in model.named_modules() if each is layer) for layer in layers if layer]
+    in_part = [name for name in names if not name.endswith(tuple(peft_config.modules_to_save or ()))]
+    if len(names) == 2 and getattr(model.config, "tie_word_embeddings", False):
+        # PEFT has one of the two layers follow the other.
+        if len(in_part) == 1:
+            peft_config.ensure_weight_tying = True
+        in_part = names[:1] if in_part == names else []
+    rows = peft_config.trainable_token_indices or {}
+    rows = dict(rows) if isinstance(rows, dict) else {names[0]: rows}
+    for name in in_part:
+        key = next((key for key in rows if name.endswith(key)), name)
+        rows[key] = sorted({*rows.get(key, ()), *ids})
+    peft_config.trainable_token_indices = rows or None
+
+
+class EmbeddingsCallback(TrainerCallback):
+    """Sees to the embeddings once the trainer has loaded the model and added its adapter.
+
+    `trained` holds the ids of the added tokens that the model must write, and `context` of those that it must read.
+    """
+
+    def __init__(self, tokenizer: Any, trained: set[int], context: set[int]) -> None:
+        self._tokenizer, self._trained, self._context = tokenizer, trained, context
+        self._checked: int | None = None
+
+    def check(self, model: Any, args: Any) -> None:
+        inner = unwrapped(model)
+        if inner and inner.can_generate() and self._checked != id(model) and args.process_index == 0:
+            _warn_of_frozen_embeddings(inner, self._tokenizer, self._trained, self._context)
+        self._checked = id(model)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self.check(model, args)
+        for layer in model.modules():
+            if hasattr(layer, "token_adapter"):
+                _suit_to_trl(layer)
+
+
+def _suit_to_trl(layer: Any) -> None:
+    """For PEFT's wrapper of a layer in which single tokens are trained."""
+    # TRL's losses read the output layer's `bias`, which the wrapper does not pass on.
+    vars(layer)["bias"] = getattr(layer.original_module, "bias", None)
+    # TRL copies a trained adapter as its reference model, and misses these rows.
+    if "ref" in (rows := layer.token_adapter.trainable_tokens_delta):
+        rows["ref"].data.copy_(rows["default"].data)
+
+
+def _warn_of_frozen_embeddings(model: Any, tokenizer: Any, trained: set[int], context: set[int]) -> None:
+    """A frozen row that was never trained cannot be told from its like, so the model cannot learn to write it."""
+    untrained: set[int] = set()
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        if frozen := _frozen_rows(layer, trained | context):
+            if not is_whole(layer):
+                logger.warning("The embeddings are frozen and sharded, so they were not checked for untrained tokens.")
+                return
+            untrained |= _never_trained(layer.weight.detach(), sorted(frozen))
+    if untrained & trained:
+        tokens = show(tokenizer.convert_ids_to_tokens(sorted(untrained)))
+        logger.warning(
+            "The embeddings of %s are frozen and look as if they were never trained, so the model may not learn to "
+            "write these tokens, or to stop. List them under `tokenizer.add_tokens`, which has LoRA train them; "
+            "or set `trainable_token_indices=%s` in your `LoraConfig`.",
+            tokens,
+            sorted(untrained),
+        )
+
+
+def _frozen_rows(layer: Any, ids: set[int]) -> set[int]:
+    if adapter := getattr(layer, "token_adapter", None):  # PEFT's `trainable_token_indices`
+        return ids.difference(*adapter.token_indices.values())
+    return set() if any(weights.requires_grad for weights in layer.parameters()) else ids
+
+
+def _never_trained(weights: torch.Tensor, ids: list[int]) -> set[int]:
+    """Pre-training moves all unused rows alike or leaves them near zero, and resizing starts new ones at the mean."""
+    parts, rows = weights.split(_ROWS_AT_ONCE), weights[ids].float()
+    mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(weights)
+    usual = torch.cat([(part.float() - mean).norm(dim=1) for part in parts]).median()
+    distances = torch.cat([torch.cdist(rows, part.float()) for part in (*parts, mean[None], 0 * mean[None])], dim=1)
+    distances[range(len(ids)), ids] = torch.inf
+    return {index for index, nearest in zip(ids, distances.min(dim=1).values) if nearest < _ALIKE * usual}

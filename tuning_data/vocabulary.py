@@ -1,0 +1,119 @@
+"""A recipe's `tokenizer` section: applying it to a tokenizer and a model, and checking that it was applied."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tuning_data.compat import load_recipe
+from tuning_data.config.dataset import CHATML
+from tuning_data.config.recipe import Recipe
+from tuning_data.config.tokenizer import TokenizerConfig
+from tuning_data.encode.template_setting import CHATML_TOKENS, with_fallback_settled
+from tuning_data.errors import ConfigError, show
+from tuning_data.ranks import is_main_process
+
+logger = logging.getLogger(__name__)
+
+
+def apply_tokenizer(
+    recipe: Mapping[str, Any] | str | os.PathLike[str], tokenizer: Any, model: Any = None, peft_config: Any = None
+) -> None:
+    """Give `tokenizer` the tokens that the recipe's `tokenizer` section names, and `model` embeddings for them.
+
+    `recipe` is the path of a recipe, or a mapping of its keys. With `peft_config`, a `LoraConfig` that is yet to be
+    applied, the adapter trains and saves those embeddings. All three are changed in place.
+
+        apply_tokenizer("recipe.yaml", tokenizer, model, lora_config)
+        data = DataModule("recipe.yaml", tokenizer)
+    """
+    loaded = load_recipe(recipe)
+    check_kind(tokenizer)
+    _check_origin(loaded.tokenizer, tokenizer)
+    add_tokens(loaded, tokenizer)
+    if model is not None:
+        fit_model(loaded, tokenizer, model, peft_config)
+
+
+def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
+    from tokenizers import AddedToken
+
+    turn_tokens = _chatml_tokens(recipe, tokenizer)
+    if not (turn_tokens or recipe.tokenizer.add_tokens or recipe.tokenizer.special_tokens):
+        return
+    size, known = len(tokenizer), tokenizer.get_added_vocab()
+    # A normalized token would be matched only after a space by SentencePiece tokenizers.
+    tokenizer.add_tokens(
+        [AddedToken(token, normalized=False) for token in recipe.tokenizer.add_tokens if token not in known]
+    )
+    tokenizer.add_tokens([token for token in turn_tokens if token not in known], special_tokens=True)
+    for role, token in recipe.tokenizer.special_tokens.items():
+        if getattr(tokenizer, role) != token:
+            tokenizer.add_special_tokens({role: token})
+    if len(tokenizer) > size and is_main_process():
+        new = tokenizer.convert_ids_to_tokens(list(range(size, len(tokenizer))))
+        logger.warning("Added to the vocabulary: %s.", show(new))
+
+
+def fit_model(recipe: Recipe, tokenizer: Any, model: Any, peft_config: Any) -> None:
+    """For a tokenizer that has the recipe's tokens already."""
+    from tuning_data.serve.embeddings import grow_embeddings, train_embeddings
+
+    grow_embeddings(model, len(tokenizer))
+    if peft_config is None:
+        return
+    ids = tokenizer.convert_tokens_to_ids([*recipe.tokenizer.add_tokens, *_chatml_tokens(recipe, tokenizer)])
+    # Configs often repeat the model's own BOS and EOS, which have nothing to learn. Nor has a pad token.
+    for role in recipe.tokenizer.special_tokens.keys() - {"pad_token"}:
+        own, wanted = getattr(model.config.get_text_config(), f"{role}_id", None), getattr(tokenizer, f"{role}_id")
+        ids += [] if wanted in (own if isinstance(own, list) else [own]) else [wanted]
+    train_embeddings(model, peft_config, ids)
+
+
+def _chatml_tokens(recipe: Recipe, tokenizer: Any) -> tuple[str, ...]:
+    """`chat_template: chatml` brings its own."""
+    config = with_fallback_settled(recipe.data, has_own_template=bool(tokenizer.chat_template))
+    sections = config, *config.datasets, *config.eval_datasets
+    return CHATML_TOKENS if any(section.chat_template == CHATML for section in sections) else ()
+
+
+def check_kind(tokenizer: Any) -> None:
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        raise ConfigError(
+            "This tokenizer wraps `mistral-common`, which has no chat template to mask by. "
+            "Load it with `AutoTokenizer.from_pretrained(name, mistral_format=False)`."
+        )
+    if not hasattr(tokenizer, "added_tokens_decoder"):
+        raise ConfigError(
+            f"Pass a Transformers tokenizer, as from `AutoTokenizer.from_pretrained`, not {show(tokenizer)}."
+        )
+
+
+def check_applied(wanted: TokenizerConfig, tokenizer: Any) -> None:
+    _check_origin(wanted, tokenizer)
+    faults = [f"it lacks {show(token)}" for token in wanted.add_tokens if token not in tokenizer.get_added_vocab()]
+    for role, token in wanted.special_tokens.items():
+        if getattr(tokenizer, role) != token:
+            faults.append(f"its {role} is {show(getattr(tokenizer, role))}, not {show(token)}")
+    if faults:
+        raise ConfigError(
+            f"The tokenizer does not match the recipe's `tokenizer` section: {'; '.join(faults[:5])}. "
+            "Call `tuning_data.apply_tokenizer(recipe, tokenizer, model)` first."
+        )
+
+
+def _check_origin(wanted: TokenizerConfig, tokenizer: Any) -> None:
+    """A copy under another name will do, so the vocabularies are compared."""
+    name = wanted.name_or_path
+    if name in (None, tokenizer.name_or_path):
+        return
+    from transformers import AutoTokenizer
+
+    try:
+        named = AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"tokenizer.name_or_path: cannot load {name}. Check the name or folder.") from error
+    if not named.get_vocab().items() <= tokenizer.get_vocab().items():
+        raise ConfigError(
+            f"The tokenizer is not the recipe's `tokenizer.name_or_path`. Load it from {name}, or remove that key."
+        )
