@@ -185,6 +185,7 @@ def test_a_failure_on_a_ray_worker_is_a_data_error(make, llama2, web_requests):
             row["input_ids"] = type("Broken", (), {"tolist": lambda self: 1 / 0})()
         return row
 
+    assert len(make(numbered(2), llama2, executor="ray").train_dataset) == 2  # so that the next cluster is a second one
     with pytest.raises(DataError, match="(?s)A Ray worker failed: .*ZeroDivisionError.*Run again"):
         make({"path": numbered(2), "handlers": [failing]}, llama2, executor="ray").prepare()
     assert not web_requests

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -55,13 +56,22 @@ class RayWorkers:
         except ConnectionError as error:
             if os.environ.get("RAY_ADDRESS"):
                 raise ConfigError(f"Cannot reach the Ray cluster that RAY_ADDRESS names: {error}") from None
-            # Even with usage statistics off, Ray queries cloud metadata services unless its home holds this file.
-            home, stand_in = str(Path.home()), self._cleanup.enter_context(TemporaryDirectory())
-            Path(stand_in, "ray_bootstrap_config.yaml").write_text("{}")
-            with variables(HOME=stand_in, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0"):
+            home = str(Path.home())
+            with variables(HOME=_stand_in_home().name, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0"):
                 ray.init("local", include_dashboard=False, log_to_driver=False)
         self._cleanup.callback(ray.shutdown)
         return home
+
+
+@cache
+def _stand_in_home() -> TemporaryDirectory[str]:
+    """Even with usage statistics off, Ray queries cloud metadata services unless its home holds this file.
+
+    It lasts as long as the process, since a second cluster needs the access token that the first one left in it.
+    """
+    home = TemporaryDirectory()
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home
 
 
 class _Actor:
