@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.processes import command, launch_two, log_of, python
-from tests.samples import ROOT, SMOL, chat, chats, tiny_llama, tiny_t5, write_jsonl
+from tests.processes import command, launch_two, log_of, python, train
+from tests.samples import ROOT, SMOL, chat, chats, numbered, tiny_llama, tiny_t5, write_jsonl
 
 CACHE = "data.cache_dir=cache"
 QUICK = CACHE, "training.max_steps=2", "training.report_to=none"
@@ -81,6 +81,16 @@ def test_a_moved_tokenized_path_trains_on_two_processes(model_folder):
     assert Path("out/checkpoint-2/rng_state_1.pth").exists() and result.stdout.count("rows for training") == 1
 
 
+def test_push_to_hub_ends_with_the_evaluated_model(base_folder, monkeypatch):
+    pushed = []
+    monkeypatch.setattr("transformers.Trainer.init_hf_repo", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "transformers.Trainer.push_to_hub", lambda *_, **__: pushed.append(Path("out/eval_results.json").exists())
+    )
+    assert train(base_folder, numbered(4), data={"eval_size": 1}, training={"push_to_hub": True}) == 0
+    assert pushed[-1]
+
+
 def test_a_recipes_template_is_saved_with_the_model(gpt2):
     tiny_llama(gpt2).save_pretrained("base")
     gpt2.save_pretrained("base")
@@ -103,6 +113,8 @@ def test_a_recipes_template_is_saved_with_the_model(gpt2):
         (["train", "recipes/sft.yaml", "training.max_steps=many"], "training.max_steps"),
         (["train", "recipes/sft.yaml", "model.lora_rank=1"], "Did you mean 'lora_r'"),
         (["train", "recipes/sft.yaml", "training.resume_from_checkpoint=nowhere"], "not a checkpoint"),
+        (["train", "recipes/sft.yaml", "trainer=orpo"], "Choose from: sft, trainer"),
+        (["train", "recipes/sft.yaml", "training.eval_strategy=daily"], "training: .*daily"),
         (["train", "recipes/grpo.yaml"], "contains_answer.*--import"),
     ],
 )

@@ -185,6 +185,7 @@ REACHED = {
     "cached property": holding(f"class Held:\n    @functools.cached_property\n{METHOD}", "Held.word.func(held)"),
     "slots": holding(f"class Held:\n    __slots__ = ()\n{METHOD}", "held.word()"),
     "named tuple": holding(f"class Held(typing.NamedTuple):\n{METHOD}", "held.word()"),
+    "socket": "line = socket.socket()\nline.close()\ndef handler(row):\n    return {'text': line and 'WORD'}",
     "lock": "lock = threading.Lock()\ndef handler(row):\n    with lock:\n        return {'text': 'WORD'}",
     "generator": "idle = (x for x in ())\ndef handler(row):\n    return {'text': next(idle, 'WORD')}",
     "absent package": "def handler(row):\n    try:\n        import absent.part\n"
@@ -198,7 +199,7 @@ def test_the_key_follows_a_handler_however_it_reaches_a_value(make, llama2, monk
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     Path("own").mkdir()
     sources = {"__init__": "", "words": "def word():\n    return 'WORD'"}
-    sources["handlers"] = f"import functools, threading, typing\n{REACHED[way]}"
+    sources["handlers"] = f"import functools, socket, threading, typing\n{REACHED[way]}"
     for word in ("river", "stone", "river"):
         for name, source in sources.items():
             Path("own", f"{name}.py").write_text(source.replace("WORD", word))

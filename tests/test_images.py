@@ -232,3 +232,9 @@ def test_a_saved_folder_with_images_can_be_inspected(vision, processor, capsys):
     Path("r.yaml").write_text("model: model\ndata: {tokenized_path: saved, cache_dir: cache}")
     assert command("inspect", "r.yaml") == 0
     assert "Two.</s>»" in capsys.readouterr().out
+
+
+def test_a_saved_folder_with_images_asks_for_the_processor(vision, make, processor):
+    vision([ROW], tokenized_path="saved").prepare()
+    with pytest.raises(DataError, match="processor is another"):
+        make(None, processor.tokenizer, tokenized_path="saved").prepare()

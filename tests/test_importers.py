@@ -799,3 +799,16 @@ def test_their_orpo_and_simpo_train(keys, trainer, expected, base_folder):
     Path("theirs.yaml").write_text(json.dumps(keys))
     quick = "training.max_steps=1", "training.report_to=none", "data.chat_template=chatml"
     assert command("train", "theirs.yaml", "--model", base_folder, *quick) == 0
+
+
+def test_their_lora_keys():
+    theirs = axolotl(top={"adapter": "qlora", "load_in_4bit": True, "lora_target_linear": True, "lora_model_dir": "a"})
+    expected = {
+        "use_peft": True,
+        "load_in_4bit": True,
+        "lora_target_modules": "all-linear",
+        "adapter_name_or_path": "a",
+    }
+    assert expected.items() <= load_recipe(theirs).model.items()
+    theirs = {"training_data_path": "a.jsonl", "peft_method": "lora", "r": 4, "target_modules": ["q_proj"]}
+    assert load_recipe(theirs).model == {"use_peft": True, "lora_r": 4, "lora_target_modules": ["q_proj"]}

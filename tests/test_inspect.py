@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import pytest
 
 from tests.processes import command
@@ -56,3 +57,9 @@ def test_the_evaluation_sets_of_a_tokenized_path_are_inspected_too(make, capsys)
     make(chats(3), eval_datasets=[chats(1)], tokenized_path="saved").prepare()
     Path("r.yaml").write_text("tokenized_path: saved")
     assert [(each["kind"], each["rows"]) for each in inspected(capsys, "r.yaml")["findings"]] == [("eval_in_train", 1)]
+
+
+def test_rows_that_datasets_saved_are_shown(capsys):
+    datasets.Dataset.from_list(chats(2)).save_to_disk("saved")
+    Path("r.yaml").write_text("tokenized_path: saved")
+    assert len(inspected(capsys, "r.yaml")["samples"]) == 2

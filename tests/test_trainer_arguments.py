@@ -8,7 +8,7 @@ from trl.experimental.cpo import CPOConfig
 from trl.experimental.orpo import ORPOConfig
 
 from tests.processes import log_of, train
-from tests.samples import arguments, chats, numbered, reply, saved, template, tiny, tiny_t5, user
+from tests.samples import arguments, numbered, reply, saved, template, tiny, tiny_t5, user
 from tuning_data import ConfigError
 
 PAIR = {"prompt": [user("a")], "chosen": [reply("river")], "rejected": [reply("stone")]}
@@ -62,6 +62,12 @@ def test_the_trainers_pad_token_pads(make, llama2):
     assert kwargs["data_collator"](list(kwargs["train_dataset"]))["input_ids"].tolist() == [[9, 9, 1], [9, 9, 9]]
 
 
+def test_packs_are_not_cut_up_among_ranks(make, llama2, caplog):
+    args = arguments(accelerator_config={"dispatch_batches": True})
+    make(numbered(4), llama2, packing=True).trainer_kwargs(tiny("llama"), args)
+    assert args.accelerator_config.dispatch_batches is False and "dispatch_batches=False" in caplog.text
+
+
 def test_model_init_kwargs_reach_the_model(base_folder):
     training = {"model_init_kwargs": {"dtype": "bfloat16", "attention_dropout": 0.25}}
     assert train(base_folder, numbered(2), training=training) == 0
@@ -75,6 +81,9 @@ def test_model_init_kwargs_reach_a_model_given_by_name(make, llama2):
     args = arguments(SFTConfig, model_init_kwargs={"attn_implementation": "eager"})
     kwargs = make(numbered(4), llama2, packing=True).trainer_kwargs(saved("base", tiny("llama"), llama2), args)
     assert SFTTrainer(**kwargs).model.config._attn_implementation == "eager"
+    args = arguments(SFTConfig, model_init_kwargs={"attn_implementation": "flex_attention"})
+    kwargs = make(numbered(4), llama2, batch_tokens=2048).trainer_kwargs("base", args)
+    assert kwargs["data_collator"]([kwargs["train_dataset"][0]])["input_ids"].shape == (1, 16)
 
 
 @pytest.mark.parametrize(
@@ -142,9 +151,12 @@ def test_an_encoder_decoder_may_generate_and_takes_no_token_budget(make, t5):
         make(rows, t5, batch_tokens=2048).trainer_kwargs(tiny_t5(t5), args)
 
 
-def test_a_plain_loop_takes_a_token_budget_one_row_at_a_time(make):
+@pytest.mark.parametrize(("packing", "shape"), [(False, (4, 4)), (True, (1, 16))])
+def test_a_plain_loop_takes_a_token_budget_one_row_at_a_time(make, packing, shape):
+    data = make(numbered(8), max_length=8, batch_tokens=16, packing=packing)
+    assert [batch["input_ids"].shape for batch in data.train_dataloader(1)] == [shape] * 2
     with pytest.raises(ConfigError, match="batch size of 1"):
-        make(chats(2), batch_tokens=2048).train_dataloader(2)
+        data.train_dataloader(2)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,11 @@ def test_a_data_module_refuses_a_tokenizer_that_does_not_match(tokenizer, keys, 
     assert (len(tokenizer), tokenizer.eos_token) == (420, "</s>")
 
 
+def test_a_name_is_no_tokenizer():
+    with pytest.raises(ConfigError, match="Pass a Transformers tokenizer"):
+        DataModule(recipe(), SMOL)
+
+
 def test_a_copy_of_the_named_tokenizer_will_do(tokenizer):
     keys = {"tokenizer": {"name_or_path": saved("copy", tokenizer)}, "datasets": [TEXTS], "cache_dir": "cache"}
     assert len(DataModule(keys, tokenizer).train_dataset) == 1

@@ -11,7 +11,7 @@ from tuning_data.serve.models import DENSE_ATTENTION
 
 _LAYER_COUNTS = "num_hidden_layers", "depth"
 _VOCABULARY = 512
-_FEED_FORWARD = 64
+_FEED_FORWARD = 16
 _LIKE_FLASH = "tuning_data_trial"
 
 

@@ -49,10 +49,6 @@ class Prepared:
         self.pad_token_id = next(
             each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if each is not None
         )
-        if not isinstance(self.train, Stream) and "images" in self.train.features and processor is None:
-            raise ConfigError(
-                "The rows have images. Pass the model's processor, as in `DataModule(..., processor=processor)`."
-            )
 
     @property
     def report(self) -> Report:
