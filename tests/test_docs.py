@@ -8,10 +8,12 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from ruamel.yaml import YAML
 
-from tests.samples import ROOT, SMOL
+from tests.processes import python, train
+from tests.samples import ROOT, SMOL, chat
 from tuning_data import DataConfig, DatasetConfig
 from tuning_data.config import Denoiser, UL2Config
 from tuning_data.config.recipe import Recipe, read_keys
+from tuning_data.config.tokenizer import TokenizerConfig
 
 SCHEMA = json.loads((ROOT / "tuning_data" / "recipe.schema.json").read_text())
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,8 +27,17 @@ def test_the_readmes_python_trains(model_folder):
     assert Path("out/checkpoint-2/model.safetensors").exists()
 
 
+def test_the_manuals_way_to_load_an_adapter_stops(base_folder):
+    model, rows = {"model_name_or_path": base_folder, "use_peft": True}, [chat("Can I use the app offline?", "a")]
+    training = {"max_steps": 40, "learning_rate": 1e-2}
+    assert train(model, rows, data={"chat_template": "chatml"}, training=training) == 0
+    code, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "models.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    assert names["tokenizer"].decode(names["ids"][0]).endswith("assistant\na<|im_end|>")
+
+
 def test_the_schema_is_current_and_takes_every_recipe():
-    assert Recipe.model_json_schema() == SCHEMA
+    assert json.loads(python("-m", "tuning_data.config.recipe").stdout) == SCHEMA
     for path in (ROOT / "recipes").glob("*.yaml"):
         jsonschema.validate(read_keys(path), SCHEMA)
     with pytest.raises(jsonschema.ValidationError):
@@ -34,7 +45,8 @@ def test_the_schema_is_current_and_takes_every_recipe():
 
 
 @pytest.mark.parametrize(
-    ("page", "sections"), [("recipe", (Recipe, DataConfig, DatasetConfig)), ("ul2", (UL2Config, Denoiser))]
+    ("page", "sections"),
+    [("recipe", (Recipe, TokenizerConfig, DataConfig, DatasetConfig)), ("ul2", (UL2Config, Denoiser))],
 )
 def test_every_key_is_documented(page, sections):
     text = (ROOT / "docs" / f"{page}.md").read_text()
