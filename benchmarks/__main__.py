@@ -135,6 +135,15 @@ class Bench:
         for name, peer in zip(("padded", "TRL's packing"), theirs):
             yield _rate("Training a tiny model, packed", "tokens", ours, name, peer)
 
+    def token_budget(self) -> Iterator[Line]:
+        file = self.scratch / "chat_256.jsonl"
+        file.write_text("".join((self.files / "chat_5k.jsonl").read_text().splitlines(keepends=True)[:256]))
+        keys = {"file": file, "tokenizer": self.files / "llama2", "tokens": 8192}
+        ours, peer = self._medians(
+            call("ours", "train_by_token_budget", **keys), call("peers", "train_by_length", **keys)
+        )
+        yield _rate("An epoch with `batch_tokens: 8192`, under sdpa", "tokens", ours, "TRL, padded by length", peer)
+
     def _medians(self, *commands: list[str]) -> list[dict[str, Any]]:
         """The commands take turns, so that a machine whose speed drifts is fair to all."""
         rounds: list[list[dict[str, Any]]] = []

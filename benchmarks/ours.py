@@ -73,6 +73,13 @@ def train(file: str, tokenizer: str, packing: bool) -> dict[str, float]:
     return training_rate(trainer, own.pad_token_id)
 
 
+def train_by_token_budget(file: str, tokenizer: str, tokens: int) -> dict[str, float]:
+    own = tokenizer_with(tokenizer, "mistral")
+    own.pad_token = own.unk_token
+    trainer = _trainer(file, own, {"batch_tokens": tokens, "max_length": 1024}, num_train_epochs=1)
+    return training_rate(trainer, own.pad_token_id)
+
+
 def plan(rows: int) -> dict[str, float]:
     """Mix three datasets by tokens and pack them. Planning never looks at ids, so there are none."""
 

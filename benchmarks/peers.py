@@ -16,7 +16,9 @@ def _trainer(
     file: str, tokenizer: Any, model: Any, streaming: bool = False, max_length: int = 2048, **arguments: Any
 ) -> Any:
     dataset = datasets.load_dataset("json", data_files=file, split="train", streaming=streaming)
-    config = sft_config(assistant_only_loss=True, packing=True, dataset_num_proc=2, max_length=max_length, **arguments)
+    config = sft_config(
+        assistant_only_loss=True, dataset_num_proc=2, max_length=max_length, **{"packing": True} | arguments
+    )
     return SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
 
 
@@ -47,6 +49,16 @@ def train(file: str, tokenizer: str) -> dict[str, float]:
     own = tokenizer_with(tokenizer, "mistral")
     own.pad_token = own.unk_token
     trainer = _trainer(file, own, tiny_model(own), max_length=1024, per_device_train_batch_size=4, max_steps=4)
+    return training_rate(trainer, own.pad_token_id)
+
+
+def train_by_length(file: str, tokenizer: str, tokens: int) -> dict[str, float]:
+    """Padded batches of rows of like length, which hold `tokens` on average."""
+    own = tokenizer_with(tokenizer, "mistral")
+    own.pad_token = own.unk_token
+    keys = {"max_length": 1024, "packing": False, "train_sampling_strategy": "group_by_length", "num_train_epochs": 1}
+    lengths = list(map(len, _trainer(file, own, tiny_model(own), **keys).train_dataset["input_ids"]))
+    trainer = _trainer(file, own, tiny_model(own), per_device_train_batch_size=round(tokens / np.mean(lengths)), **keys)
     return training_rate(trainer, own.pad_token_id)
 
 
