@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from tests.processes import command, log_of, train
-from tests.samples import answer, chat, chats, reply, saved, user, write_jsonl
+from tests.samples import answer, chat, chats, reply, saved, tiny, user, write_jsonl
 
 ROWS = [chat("the river", "a stone")]
 PAIRS = [{"prompt": [user("a")], "chosen": [reply("river")], "rejected": [reply("stone")]}]
@@ -97,6 +97,7 @@ def test_a_merged_model_behaves_as_its_adapter_did_and_leads_on(adapter):
     assert command("merge", adapter, "merged") == 0
     model, tokenizer = AutoModelForCausalLM.from_pretrained("merged"), AutoTokenizer.from_pretrained("merged")
     assert answer(model, tokenizer, "the river") == "a stone<|im_end|>"
+    assert model.config.eos_token_id == tokenizer.eos_token_id == 421
     ids = torch.tensor([[5, 420, 421]])
     expected = AutoPeftModelForCausalLM.from_pretrained(adapter)(ids).logits
     torch.testing.assert_close(model(ids).logits, expected, atol=1e-3, rtol=1e-3)
@@ -139,6 +140,9 @@ def test_a_missing_adapter_stops_training_only(base_folder):
 def test_what_cannot_be_merged_is_refused_and_leaves_nothing(adapter, base_folder):
     assert "has no adapter_config.json" in command("merge", base_folder, "merged")
     assert "exists and is left alone" in command("merge", adapter, adapter)
+    assert command("merge", adapter, "merged", "--dtype", "bf16") == 2
+    wider = saved("wider", tiny("llama", hidden_size=96))
+    assert "it does not fit wider" in command("merge", adapter, "merged", "--model", wider)
     prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     folder = saved("prompt", get_peft_model(AutoModelForCausalLM.from_pretrained(base_folder), prompt))
     assert "virtual tokens" in command("merge", folder, "merged") and not Path("merged").exists()

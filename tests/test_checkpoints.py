@@ -1,14 +1,17 @@
 """`resume_from_checkpoint: true`, for a job that was killed at any moment and queued again."""
 
+import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
 
 from tests.processes import log_of, train
 from tests.samples import numbered
+from tuning_data.cli.checkpoints import checkpoint_to_resume
 
 ROWS = numbered(12)
 KEYS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": True}
@@ -33,6 +36,7 @@ def forget_the_end():
         ("model.safetensors", 5000, "model.safetensors is cut short"),
         ("model.safetensors", None, "it has no weights"),
         ("optimizer.pt", 5000, "optimizer.pt is cut short"),
+        ("scheduler.pt", None, "it has no scheduler"),
         ("rng_state.pth", None, "it has no RNG state"),
     ],
 )
@@ -90,3 +94,46 @@ def test_with_no_whole_checkpoint_the_job_starts_again(base_folder):
     shutil.rmtree("out")
     Path("out/checkpoint-2").mkdir(parents=True)
     assert train(base_folder, ROWS, training=KEYS) == 0 and weights() == whole
+
+
+@pytest.mark.parametrize(("ranks_before", "taken"), [(2, "checkpoint-2"), (1, "checkpoint-4")])
+def test_a_checkpoint_that_one_rank_did_not_finish_is_passed_over(base_folder, ranks_before, taken):
+    assert train(base_folder, ROWS, training=KEYS) == 0
+    if ranks_before == 2:
+        shutil.copy("out/checkpoint-2/rng_state.pth", "out/checkpoint-2/rng_state_1.pth")
+    args = SimpleNamespace(
+        resume_from_checkpoint=True, output_dir="out", save_only_model=False, process_index=0, world_size=2
+    )
+    assert checkpoint_to_resume(args).name == taken
+
+
+def test_a_job_killed_during_its_last_evaluation_makes_up_for_it(base_folder, capsys):
+    keys = {"data": {"eval_size": 2}, "training": KEYS}
+    assert train(base_folder, ROWS, **keys) == 0
+    whole, loss = weights(), json.loads(Path("out/eval_results.json").read_text())["eval_loss"]
+    Path("out/eval_results.json").unlink()
+    capsys.readouterr()
+    assert train(base_folder, ROWS, **keys) == 0 and "Resuming" not in capsys.readouterr().err
+    assert json.loads(Path("out/eval_results.json").read_text())["eval_loss"] == loss and weights() == whole
+
+
+def test_a_finished_job_without_checkpoints_says_what_it_cannot_do(base_folder, capsys):
+    keys = {"data": {"eval_size": 2}, "training": KEYS | {"save_strategy": "no"}}
+    assert train(base_folder, ROWS, **keys) == 0
+    assert "no whole checkpoint, so training starts at step 0" in capsys.readouterr().err
+    Path("out/eval_results.json").unlink()
+    assert train(base_folder, ROWS, **keys) == 0
+    said = capsys.readouterr().out
+    assert "name that folder as the model" in said and "neither evaluated nor pushed" in said
+
+
+@pytest.mark.parametrize("stores_layout", [True, False], ids=["today's", "of the first release"])
+def test_batches_by_token_count_that_were_grouped_otherwise_are_named(base_folder, capsys, stores_layout):
+    data = {"batch_tokens": 8, "max_length": 8}
+    assert train(base_folder, ROWS, data=data, training=KEYS | {"max_steps": 2}) == 0
+    if not stores_layout:
+        state = json.loads((file := Path("out/checkpoint-2/trainer_state.json")).read_text())
+        del state["stateful_callbacks"]["tuning_data_batch_layout"]
+        file.write_text(json.dumps(state))
+    assert train(base_folder, ROWS, data=data, training=KEYS) == 0
+    assert ("may repeat some rows" in capsys.readouterr().err) != stores_layout

@@ -57,7 +57,7 @@ def tiny_qwen_vl():
         (lambda: tiny("mamba"), "any kernel"),
         (lambda: tiny("jamba", num_experts=1, attn_layer_period=2, attn_layer_offset=1), "any kernel"),
         (lambda: tiny("falcon", alibi=True), "position_ids"),
-        (lambda: tiny("lfm2", **HYBRID), r"\(conv\).* unless causal-conv1d"),
+        (lambda: tiny("lfm2", **HYBRID), r"\(conv\).* with causal-conv1d installed"),
         (
             lambda: tiny("qwen3_next", layer_types=["linear_attention", "full_attention"], num_experts=0),
             "linear_attention.* flash-linear-attention and causal-conv1d",
@@ -243,3 +243,9 @@ def test_data_parallel_takes_no_packs(packed):
     args._n_gpu = 2  # as in one process that sees two GPUs
     with pytest.raises(ConfigError, match="DataParallel.*accelerate launch"):
         packed.trainer_kwargs(tiny("llama"), args)
+
+
+def test_the_trial_runs_in_inference_mode_too(make, llama2):
+    data, model = make(numbered(4), llama2, packing=True), tiny("llama")
+    with torch.inference_mode():
+        assert "position_ids" in data.trainer_kwargs(model, arguments())["data_collator"]([data.train_dataset[0]])

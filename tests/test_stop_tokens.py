@@ -5,8 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
-from peft import AutoPeftModelForCausalLM, LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Trainer
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from tests.processes import train
@@ -136,3 +137,23 @@ def test_the_trainers_own_eos_changes_only_the_saved_tokenizer(make, base, model
     assert saved_stops() == ("<|call|>", {END, "<|call|>", "</s>"})
     assert (base.eos_token, base.pad_token, base.chat_template) == ("</s>", None, None)
     assert json.loads(Path("out/tokenizer_config.json").read_text())["pad_token"] == "</s>"
+
+
+def test_a_second_trainer_on_the_same_model_saves_the_same_eos(make, base, model):
+    make(chats(8), base, chat_template="chatml").trainer_kwargs(model, arguments(SFTConfig))
+    train_and_save(make(chats(8), base, chat_template="chatml"), model)
+    assert saved_stops() == (END, {END, "</s>"})
+
+
+def test_an_adapter_on_a_plain_module_has_no_stops_to_save(make, base):
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = torch.nn.Embedding(len(base), 4), torch.nn.Linear(4, 1)
+
+        def forward(self, input_ids, **_):
+            return {"loss": self.head(self.table(input_ids)).square().mean()}
+
+    model = get_peft_model(Plain(), LoraConfig(target_modules=["head"]))
+    train_and_save(make(chats(8), base, chat_template="chatml"), model, Trainer, TrainingArguments)
+    assert Path("out/adapter_config.json").exists() and not Path("out/generation_config.json").exists()

@@ -68,8 +68,9 @@ def test_packs_are_not_cut_up_among_ranks(make, llama2, caplog):
     assert args.accelerator_config.dispatch_batches is False and "dispatch_batches=False" in caplog.text
 
 
-def test_model_init_kwargs_reach_the_model(base_folder):
-    training = {"model_init_kwargs": {"dtype": "bfloat16", "attention_dropout": 0.25}}
+@pytest.mark.parametrize("dtype_key", ["dtype", "torch_dtype"])
+def test_model_init_kwargs_reach_the_model(base_folder, dtype_key):
+    training = {"model_init_kwargs": {dtype_key: "bfloat16", "attention_dropout": 0.25}}
     assert train(base_folder, numbered(2), training=training) == 0
     model = AutoModelForCausalLM.from_pretrained("out")
     assert (model.dtype, model.config.attention_dropout) == (torch.bfloat16, 0.25)
@@ -114,6 +115,18 @@ def test_a_stream_says_that_it_keeps_its_own_order(make, llama2, caplog):
     assert "data_seed=None" in caplog.text and "train_sampling_strategy='random'" in caplog.text
 
 
+def test_pairs_are_not_grouped_by_length_and_say_so(base_folder, capsys):
+    data, training = {"stage": "dpo", "chat_template": "chatml"}, {"train_sampling_strategy": "group_by_length"}
+    assert train(base_folder, [PAIR], data=data, training=training) == 0
+    assert "no length to group by" in capsys.readouterr().err
+
+
+def test_prompts_keep_their_trainers_sampler_and_say_so(make, smol, caplog):
+    args = arguments(GRPOConfig, train_sampling_strategy="sequential")
+    make([{"prompt": [user("a")]}], smol, stage="prompt").trainer_kwargs(tiny("llama", vocab_size=len(smol)), args)
+    assert "has its own sampler" in caplog.text
+
+
 def test_the_trainers_template_kwargs_win_and_say_so(make, llama2, caplog):
     keys = {"stage": "prompt", "chat_template": template("qwen3"), "chat_template_kwargs": {"enable_thinking": False}}
     args = arguments(GRPOConfig, chat_template_kwargs={"enable_thinking": True})
@@ -152,9 +165,10 @@ def test_an_encoder_decoder_may_generate_and_takes_no_token_budget(make, t5):
 
 
 @pytest.mark.parametrize(("packing", "shape"), [(False, (4, 4)), (True, (1, 16))])
-def test_a_plain_loop_takes_a_token_budget_one_row_at_a_time(make, packing, shape):
+def test_a_plain_loop_takes_a_token_budget_one_row_at_a_time(make, caplog, packing, shape):
     data = make(numbered(8), max_length=8, batch_tokens=16, packing=packing)
     assert [batch["input_ids"].shape for batch in data.train_dataloader(1)] == [shape] * 2
+    assert ("one long line" in caplog.text) == packing
     with pytest.raises(ConfigError, match="batch size of 1"):
         data.train_dataloader(2)
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AddedToken, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from trl import SFTConfig, SFTTrainer
 
 from tests.processes import command, log_of, train
-from tests.samples import SMOL, arguments, chat, chats, reply, saved, template, tiny, trained, user, write_jsonl
-from tuning_data import ConfigError, DataModule, apply_tokenizer
+from tests.samples import SMOL, answer, arguments, chat, chats, reply, saved, template, tiny, trained, user, write_jsonl
+from tuning_data import ConfigError, DataConfig, DataModule, apply_tokenizer
 
 SEA = "<|sea|>"
 TEXTS = [{"prompt": "the river", "completion": f" a{SEA}stone"}]
@@ -184,3 +184,63 @@ def test_a_folder_with_only_a_tokenizer_prepares_and_does_not_train(llama2, caps
     assert json.loads(capsys.readouterr().out)["datasets"]["a"]["rows_kept"] == 1
     assert "has no config.json" in command("train", *words) and not Path("out").exists()
     assert "tokenizer" in command("prepare", *words, "data.tokenized_path=saved")
+
+
+@pytest.mark.parametrize("role", ["bos_token", "eos_token", "pad_token"])
+def test_giving_a_known_token_a_role_changes_no_id(gpt2, role):
+    tokenizer, text = copy.deepcopy(gpt2), "a <|end|>\nthe"
+    tokenizer.add_tokens(AddedToken("<|end|>", lstrip=True, rstrip=True, special=True))
+    ids = tokenizer.encode(text)
+    apply_tokenizer(recipe(**{role: "<|end|>"}), tokenizer)
+    loaded = AutoTokenizer.from_pretrained(saved("words", tokenizer))
+    assert tokenizer.encode(text) == loaded.encode(text) == ids and getattr(loaded, role) == "<|end|>"
+
+
+def test_naming_a_pad_token_leaves_a_tokenized_path_valid(make, gpt2):
+    make(TEXTS, gpt2, tokenized_path="saved").prepare()
+    keys, tokenizer = recipe(data={"tokenized_path": "saved"}, pad_token=gpt2.eos_token), copy.deepcopy(gpt2)
+    apply_tokenizer(keys, tokenizer)
+    assert len(DataModule(keys, tokenizer).train_dataset) == 1
+
+
+def test_a_token_that_the_model_never_had_grows_nothing(tokenizer):
+    tokenizer.add_tokens("<image>")  # as in Gemma 3's text models
+    apply_tokenizer(recipe(eos_token="</s>"), tokenizer, model := tiny("llama"))
+    assert model.get_input_embeddings().num_embeddings == 420
+
+
+@pytest.mark.parametrize(("stage", "size"), [("sft", 422), ("pt", 420)])
+def test_chatml_brings_its_tokens_where_it_is_used(tokenizer, stage, size):
+    apply_tokenizer(DataConfig(datasets=[[]], stage=stage, chat_template="chatml"), tokenizer)
+    assert len(tokenizer) == size
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("stage", ["sft", "pt"])
+def test_a_model_without_embeddings_for_new_tokens_is_refused(tokenizer, base_folder, stage, by_name):
+    keys = recipe([{"text": f"a{SEA}"}], {"stage": stage}, add_tokens=SEA)
+    apply_tokenizer(keys, tokenizer)
+    model = base_folder if by_name else tiny("llama")
+    with pytest.raises(ConfigError, match=r"no embeddings for \['<\|sea\|>'\].*apply_tokenizer"):
+        SFTTrainer(**DataModule(keys, tokenizer).trainer_kwargs(model, arguments(SFTConfig)))
+
+
+def test_new_tokens_that_lora_leaves_frozen_are_named(tokenizer, caplog):
+    keys = recipe([{"text": f"a{SEA}"}], {"stage": "pt"}, add_tokens=SEA, pad_token="<pad>")
+    apply_tokenizer(keys, tokenizer, model := tiny("llama"))
+    kwargs = DataModule(keys, tokenizer).trainer_kwargs(model, arguments(SFTConfig))
+    SFTTrainer(**kwargs, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    assert "['<|sea|>'] are frozen" in caplog.text and "pass the `LoraConfig`" in caplog.text
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_lora_on_the_embeddings_learns_new_tokens_unless_they_are_tied(tokenizer, tied):
+    base = saved("base", tiny("llama", tie_word_embeddings=tied), tokenizer)
+    model = {"model_name_or_path": base, "use_peft": True, "lora_target_modules": ["embed_tokens", "q_proj", "up_proj"]}
+    training = {"max_steps": 60, "learning_rate": 1e-2}
+    outcome = train(model, [chat("a", "river")], data={"chat_template": "chatml"}, training=training)
+    if tied:
+        assert "Remove it from the LoRA targets" in outcome
+        return
+    loaded, stops = AutoPeftModelForCausalLM.from_pretrained("out"), GenerationConfig.from_pretrained("out")
+    assert answer(loaded, AutoTokenizer.from_pretrained("out"), "a", generation_config=stops).endswith("<|im_end|>")

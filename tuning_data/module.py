@@ -14,7 +14,7 @@ from tuning_data.compat.saved_folders import with_foreign_folder
 from tuning_data.config import DataConfig
 from tuning_data.report import Report
 from tuning_data.serve.prepared import Prepared
-from tuning_data.vocabulary import check_applied, check_kind
+from tuning_data.vocabulary import check_applied, check_kind, named_tokens
 
 
 class DataModule:
@@ -29,13 +29,12 @@ class DataModule:
         self, config: DataConfig | Mapping[str, Any] | str | os.PathLike[str], tokenizer: Any, processor: Any = None
     ) -> None:
         check_kind(tokenizer)
-        if not isinstance(config, DataConfig):
-            recipe = load_recipe(config)
-            # Most configs of other tools name a pad token. It changes no row, so they open without it.
-            ignored = {"pad_token": None} if is_of_another_tool(config) else {}
-            check_applied(recipe.tokenizer.with_keys(**ignored), tokenizer)
-            config = recipe.data
-        self.config = with_registry_names(config)
+        recipe = load_recipe(config)
+        # Most configs of other tools name a pad token. It changes no row, so they open without it.
+        ignored = {"pad_token": None} if is_of_another_tool(config) else {}
+        check_applied(recipe.tokenizer.with_keys(**ignored), tokenizer)
+        self._named_tokens = named_tokens(recipe, tokenizer)
+        self.config = with_registry_names(recipe.data)
         self._setup = Setup(self.config, tokenizer, processor)
         self._result: Prepared | None = None
 
@@ -91,4 +90,4 @@ class DataModule:
         turn_tokens = cache(partial(setup.turn_tokens, built.chat_template))
         if any(entry.chat_template for entry in setup.training):
             turn_tokens()  # for its warning, which a plain loop needs too
-        return Prepared(built, setup.tokenizer, setup.processor, turn_tokens)
+        return Prepared(built, setup.tokenizer, setup.processor, turn_tokens, self._named_tokens)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuning_data.compat import load_recipe
+from tuning_data.config import DataConfig
 from tuning_data.config.dataset import CHATML
 from tuning_data.config.recipe import Recipe
 from tuning_data.config.tokenizer import TokenizerConfig
@@ -17,12 +18,15 @@ logger = logging.getLogger(__name__)
 
 
 def apply_tokenizer(
-    recipe: Mapping[str, Any] | str | os.PathLike[str], tokenizer: Any, model: Any = None, peft_config: Any = None
+    recipe: DataConfig | Mapping[str, Any] | str | os.PathLike[str],
+    tokenizer: Any,
+    model: Any = None,
+    peft_config: Any = None,
 ) -> None:
     """Give `tokenizer` the tokens that the recipe's `tokenizer` section names, and `model` embeddings for them.
 
-    `recipe` is the path of a recipe, or a mapping of its keys. With `peft_config`, a `LoraConfig` that is yet to be
-    applied, the adapter trains and saves those embeddings. All three are changed in place.
+    `recipe` is whatever `DataModule` takes. With `peft_config`, a `LoraConfig` that is yet to be applied, the adapter
+    trains and saves those embeddings. All three are changed in place.
 
         apply_tokenizer("recipe.yaml", tokenizer, model, lora_config)
         data = DataModule("recipe.yaml", tokenizer)
@@ -38,18 +42,17 @@ def apply_tokenizer(
 def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
     from tokenizers import AddedToken
 
-    turn_tokens = _chatml_tokens(recipe, tokenizer)
-    if not (turn_tokens or recipe.tokenizer.add_tokens or recipe.tokenizer.special_tokens):
+    if not (named := named_tokens(recipe, tokenizer)):
         return
-    size, known = len(tokenizer), tokenizer.get_added_vocab()
+    size, known, roles = len(tokenizer), tokenizer.get_added_vocab(), recipe.tokenizer.special_tokens
+    special = {*roles.values(), *_chatml_tokens(recipe, tokenizer)}
+    # Adding a known token again would reset how it treats the spaces around it, and so change ids.
     # A normalized token would be matched only after a space by SentencePiece tokenizers.
     tokenizer.add_tokens(
-        [AddedToken(token, normalized=False) for token in recipe.tokenizer.add_tokens if token not in known]
+        [AddedToken(token, normalized=False, special=token in special) for token in named if token not in known]
     )
-    tokenizer.add_tokens([token for token in turn_tokens if token not in known], special_tokens=True)
-    for role, token in recipe.tokenizer.special_tokens.items():
-        if getattr(tokenizer, role) != token:
-            tokenizer.add_special_tokens({role: token})
+    for role, token in roles.items():
+        setattr(tokenizer, role, token)
     if len(tokenizer) > size and is_main_process():
         new = tokenizer.convert_ids_to_tokens(list(range(size, len(tokenizer))))
         logger.warning("Added to the vocabulary: %s.", show(new))
@@ -57,9 +60,12 @@ def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
 
 def fit_model(recipe: Recipe, tokenizer: Any, model: Any, peft_config: Any) -> None:
     """For a tokenizer that has the recipe's tokens already."""
-    from tuning_data.serve.embeddings import grow_embeddings, train_embeddings
+    from tuning_data.serve.embeddings import embedding_count, grow_embeddings, train_embeddings
 
-    grow_embeddings(model, len(tokenizer))
+    # Some tokenizers have a token that their own model lacks, and that no row holds.
+    named = tokenizer.convert_tokens_to_ids(named_tokens(recipe, tokenizer))
+    if recipe.tokenizer.name_or_path or max(named, default=0) >= embedding_count(model):
+        grow_embeddings(model, len(tokenizer))
     if peft_config is None:
         return
     ids = tokenizer.convert_tokens_to_ids([*recipe.tokenizer.add_tokens, *_chatml_tokens(recipe, tokenizer)])
@@ -70,8 +76,17 @@ def fit_model(recipe: Recipe, tokenizer: Any, model: Any, peft_config: Any) -> N
     train_embeddings(model, peft_config, ids)
 
 
+def named_tokens(recipe: Recipe, tokenizer: Any) -> list[str]:
+    section = recipe.tokenizer
+    return list(
+        dict.fromkeys([*section.add_tokens, *_chatml_tokens(recipe, tokenizer), *section.special_tokens.values()])
+    )
+
+
 def _chatml_tokens(recipe: Recipe, tokenizer: Any) -> tuple[str, ...]:
-    """`chat_template: chatml` brings its own."""
+    """`chat_template: chatml` brings its own, to the stages that render conversations."""
+    if recipe.data.stage in ("pt", "ul2"):
+        return ()
     config = with_fallback_settled(recipe.data, has_own_template=bool(tokenizer.chat_template))
     sections = config, *config.datasets, *config.eval_datasets
     return CHATML_TOKENS if any(section.chat_template == CHATML for section in sections) else ()

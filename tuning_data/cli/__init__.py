@@ -3,7 +3,7 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -81,7 +81,10 @@ def merge(
     adapter: Annotated[str, typer.Argument(help="A LoRA adapter's folder or name.")],
     folder: Annotated[Path, typer.Argument(help="A new folder for the whole model.")],
     model: Annotated[str | None, typer.Option(help="The model under the adapter, if it has moved.")] = None,
-    dtype: Annotated[str, typer.Option(help="Of the saved weights; auto is the model's own.")] = "auto",
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        typer.Option(help="Of the saved weights; auto is the model's own."),
+    ] = "auto",
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Merge an adapter into its model, and save that with its tokenizer and stop tokens."""

@@ -4,6 +4,7 @@ import json
 import logging
 import zipfile
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,11 @@ logger = logging.getLogger(__name__)
 _STATE = "trainer_state.json"
 # As Trainer, PEFT, FSDP and DeepSpeed name them.
 _WEIGHTS = "model*.safetensors*", "adapter_model.*", "pytorch_model*", "global_step*"
-_OPTIMIZER = "*optimizer*", "global_step*"
+_TO_GO_ON = {
+    "optimizer": ("*optimizer*", "global_step*"),
+    "scheduler": ("scheduler*", "global_step*"),
+    "RNG state": ("rng_state*",),
+}
 
 
 def checkpoint_to_resume(args: Any) -> Path | None:
@@ -31,22 +36,28 @@ def checkpoint_to_resume(args: Any) -> Path | None:
             )
         return Path(setting) if setting else None
     steps = {folder: folder.name.removeprefix("checkpoint-") for folder in Path(args.output_dir).glob("checkpoint-*")}
-    for folder in sorted((folder for folder in steps if steps[folder].isdecimal()), key=lambda at: -int(steps[at])):
+    folders = sorted((folder for folder in steps if steps[folder].isdecimal()), key=lambda at: -int(steps[at]))
+    for folder, earlier in zip_longest(folders, folders[1:]):
         fault = _fault(folder, needs_optimizer=not args.save_only_model)
-        if args.process_index == 0:
-            logger.warning(
-                f"Passing over {folder}, which is not whole: {fault}." if fault else f"Resuming from {folder}."
-            )
+        # The earlier one tells a rank that did not finish from a job that had fewer ranks.
+        if not fault and earlier and _ranks_saved(folder) < min(_ranks_saved(earlier), args.world_size):
+            fault = "a rank's RNG state is missing"
         if not fault:
             return folder
+        if args.process_index == 0:
+            logger.warning("Passing over %s, which is not whole: %s.", folder, fault)
     return None
+
+
+def _ranks_saved(folder: Path) -> int:
+    return len(list(folder.glob("rng_state*")))
 
 
 def _fault(folder: Path, *, needs_optimizer: bool) -> str | None:
     """Trainer writes its state last, but other ranks, or a disk that lost power, may not have finished their files."""
     if not _steps_done(folder):
         return f"{_STATE} is missing or cut short"
-    parts = {"weights": _WEIGHTS} | ({"optimizer": _OPTIMIZER, "RNG state": ("rng_state*",)} if needs_optimizer else {})
+    parts = {"weights": _WEIGHTS} | (_TO_GO_ON if needs_optimizer else {})
     for part, patterns in parts.items():
         if not any(any(folder.glob(pattern)) for pattern in patterns):
             return f"it has no {part}"
@@ -69,9 +80,9 @@ def _steps_done(folder: Path) -> int:
         return 0
 
 
-def has_finished(trainer: Any, folder: Path | None) -> bool:
+def has_finished(trainer: Any, folder: Path) -> bool:
     """Whether the state in the folder is at this run's last step. Resuming a Trainer there may train one step more."""
-    if folder is None or not (done := _steps_done(folder)):
+    if not (done := _steps_done(folder)):
         return False
     *_, last_step = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())
     return done >= last_step

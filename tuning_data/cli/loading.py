@@ -123,6 +123,7 @@ def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
         # With `mistral-common` installed, Mistral's tokenizers would come without their chat templates.
         loaded = (AutoProcessor if has_vision else AutoTokenizer).from_pretrained(name, mistral_format=False, **options)
     tokenizer, processor = (loaded.tokenizer, loaded) if hasattr(loaded, "image_processor") else (loaded, None)
+    tokenizer.chat_template = tokenizer.chat_template or loaded.chat_template  # a processor may hold the only one
     add_tokens(recipe, tokenizer)
     return tokenizer, processor
 

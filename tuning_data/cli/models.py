@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 import trl
 from peft import PeftConfig, PeftModel, get_peft_model
+from transformers.trainer_utils import align_special_tokens
 
 from tuning_data.cli.loading import (
     ADAPTER,
@@ -20,7 +21,7 @@ from tuning_data.cli.loading import (
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, show
 from tuning_data.ranks import is_main_process
-from tuning_data.serve.embeddings import grow_embeddings
+from tuning_data.serve.embeddings import embedding_count, grow_embeddings
 from tuning_data.store.files import writing
 from tuning_data.store.saved import is_vacant
 from tuning_data.vocabulary import fit_model
@@ -68,7 +69,7 @@ class ModelSource:
         if trainer in ("dpo", "kto") and not args.precompute_ref_log_probs:
             return model, {"ref_model": self._fitted(None)}
         if trainer in ("grpo", "rloo") and args.beta:
-            if len(self._tokenizer) > self._config.get_text_config().vocab_size:
+            if embedding_count(model) > self._config.get_text_config().vocab_size:
                 raise ConfigError(
                     "This trainer loads its own reference model, which would lack the new tokens. "
                     "Set `beta: 0` or `model.use_peft: true`, or add the tokens in an earlier stage."
@@ -98,7 +99,9 @@ def _loading_options(recipe: Recipe, options: Any, args: Any) -> dict[str, Any]:
             "quantization_config": trl.get_quantization_config(options),
             "device_map": "cpu" if args.use_cpu else None,
         }
-    more = getattr(args, "model_init_kwargs", None) or {}
+    more = dict(getattr(args, "model_init_kwargs", None) or {})
+    if "torch_dtype" in more:  # its older name, which would lose to the default
+        more.setdefault("dtype", more.pop("torch_dtype"))
     for key in more.keys() & recipe.model.keys():
         if more[key] != recipe.model[key]:
             raise ConfigError(f"`model` and `training.model_init_kwargs` differ in `{key}`. Remove one of them.")
@@ -140,7 +143,10 @@ def _with_adapter(model: Any, adapter: str, vocabulary_size: int) -> Any:
     if (Path(adapter) / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
     with loading("adapter", adapter):
-        return PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+        try:
+            return PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+        except RuntimeError as error:  # as torch reports weights of another shape
+            raise ValueError(f"it does not fit {model.name_or_path} ({' '.join(str(error).split())[:200]})") from error
 
 
 def _task_of(adapter: str) -> str:
@@ -167,8 +173,8 @@ def merge_adapter(model_keys: dict[str, Any], folder: Path) -> None:
     options = {"dtype": recipe.model["dtype"], **hub_options(recipe)}
     base = _load_base(recipe, trainable_config(recipe), _task_of(adapter), options)
     model = _with_adapter(base, adapter, len(tokenizer)).merge_and_unload()
-    # A reward model reads its score at the last token before the padding.
-    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    # A reward model reads its score at the last token before the padding, and converters read the EOS from here.
+    align_special_tokens(model, tokenizer)
     with writing(folder, "the output folder"):
         model.save_pretrained(folder)
         (processor or tokenizer).save_pretrained(folder)

@@ -1,6 +1,7 @@
 """`tuning-data train`: a recipe, run by the stock trainer of its stage."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -19,6 +20,9 @@ from tuning_data.cli.loading import ADAPTER, data_module, print_report, setup_fo
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, TuningDataError, show, suggest
 from tuning_data.module import DataModule
+from tuning_data.ranks import is_main_process
+
+logger = logging.getLogger(__name__)
 
 # The module, the trainer and its arguments.
 _TRAINERS = {
@@ -56,33 +60,48 @@ def run_training(recipe: Recipe, modules: list[ModuleType]) -> None:
     with _refusals(trainer_name):
         model, extras = source.load(key)
         trainer = getattr(library, trainer_name)(**data.trainer_kwargs(model, args), **extras, **rewards)
-    if args.resume_from_checkpoint is True and has_finished(trainer, Path(args.output_dir)):
-        trainer.accelerator.print(
-            f"The run in {args.output_dir} has finished already. To train it further, raise its steps or epochs."
-        )
-    else:
-        _train_and_save(trainer, data, checkpoint)
+    _do_what_is_left(trainer, data, checkpoint)
     trainer.accelerator.end_training()
 
 
-def _train_and_save(trainer: Any, data: DataModule, checkpoint: Path | None) -> None:
-    args, say = trainer.args, trainer.accelerator.print
-    if not data.config.streaming:
-        print_report(data.report)
-    if checkpoint and has_finished(trainer, checkpoint):
+def _do_what_is_left(trainer: Any, data: DataModule, checkpoint: Path | None) -> None:
+    args, say, output = trainer.args, trainer.accelerator.print, Path(trainer.args.output_dir)
+    is_saved = args.resume_from_checkpoint is True and has_finished(trainer, output)
+    is_evaluated = data.eval_dataset is None or (output / "eval_results.json").exists()
+    # Nothing records that a push ended, and a second one uploads only what is missing.
+    is_complete = is_saved and is_evaluated and not args.push_to_hub
+    if checkpoint and has_finished(trainer, checkpoint) and not is_complete:
         say(f"The run has finished already at {checkpoint}, so no step is trained.")
         load_without_training(trainer, checkpoint)
+    elif is_saved:
+        further = "raise its steps or epochs" if checkpoint else "name that folder as the model of a new run"
+        say(f"The run in {output} has finished already. To train it further, {further}.")
+        if not is_complete:
+            say("It has no last checkpoint, so its model is neither evaluated nor pushed now.")
+        return
     else:
+        if args.resume_from_checkpoint and is_main_process():
+            logger.warning(
+                f"Resuming from {checkpoint}."
+                if checkpoint
+                else f"{output} has no whole checkpoint, so training starts at step 0."
+            )
+        if not data.config.streaming:
+            print_report(data.report)
         trainer.save_metrics("train", trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint)).metrics)
+    _save_and_evaluate(trainer, data)
+
+
+def _save_and_evaluate(trainer: Any, data: DataModule) -> None:
     trainer.save_model()
     trainer.save_state()
     if data.eval_dataset is not None:
         trainer.save_metrics("eval", trainer.evaluate())
     if data.config.streaming:
         print_report(data.report)
-    if args.push_to_hub:
+    if trainer.args.push_to_hub:
         trainer.push_to_hub()
-    say(f"Saved the model to {args.output_dir}.")
+    trainer.accelerator.print(f"Saved the model to {trainer.args.output_dir}.")
 
 
 def _trainer_key(recipe: Recipe, config: Any) -> str:

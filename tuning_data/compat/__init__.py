@@ -12,6 +12,7 @@ from ruamel.yaml.scalarstring import walk_tree
 
 from tuning_data.compat import axolotl, fms, llama_factory, qlora_pipe
 from tuning_data.compat.draft import Draft, Keys
+from tuning_data.config import DataConfig
 from tuning_data.config.recipe import MAX_RECIPE_BYTES, Recipe, overridden, read_keys
 from tuning_data.errors import ConfigError, printable
 from tuning_data.ranks import is_main_process
@@ -23,8 +24,10 @@ _IMPORTERS = (qlora_pipe, fms, axolotl, llama_factory)
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_recipe(source: Source, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: Source | DataConfig, overrides: Sequence[str] = ()) -> Recipe:
     """From a recipe, its `data` section alone, or another tool's config; as a mapping or in a file."""
+    if isinstance(source, DataConfig):
+        return Recipe(data=source)
     keys, notes = _translate(source)
     recipe = Recipe.parse(overridden(keys, overrides))
     if notes and is_main_process():
@@ -60,8 +63,8 @@ def is_config_file(path: str) -> bool:
     return is_ours or any(importer.recognises(keys) for importer in _IMPORTERS)
 
 
-def is_of_another_tool(source: Source) -> bool:
-    return _keys_and_importer(source)[1] is not None
+def is_of_another_tool(source: Source | DataConfig) -> bool:
+    return not isinstance(source, DataConfig) and _keys_and_importer(source)[1] is not None
 
 
 def _keys_and_importer(source: Source) -> tuple[dict[str, Any], Any]:

@@ -5,6 +5,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import TrainerCallback
+
 from tuning_data.collators import PackedCollator, PaddedCollator
 from tuning_data.config import DataConfig
 from tuning_data.errors import ConfigError
@@ -15,6 +17,8 @@ from tuning_data.serve.parallelism import UlyssesCollator, parallelism_of, why_s
 from tuning_data.serve.rows import BatchRows, DocumentRows, Rows
 
 logger = logging.getLogger(__name__)
+
+_LAYOUT_KEY = "tuning_data_batch_layout"
 
 
 @dataclass
@@ -67,3 +71,20 @@ def in_token_batches(rows: Rows, config: DataConfig, *, flatten: bool, multiple:
         return BatchRows(rows, best_fit(rows.lengths, max(budget // multiple * multiple, int(rows.lengths.max()))))
     rows = DocumentRows(rows) if "seq_lengths" in rows.features else rows
     return BatchRows(rows, padded_batches(-(-rows.lengths // multiple) * multiple, budget))
+
+
+class BatchLayoutCallback(TrainerCallback):
+    """Keeps the layout of `batch_tokens` in checkpoints, since each layout groups rows in its own way."""
+
+    def __init__(self, flatten: bool) -> None:
+        self._layout = {"version": 1, "flatten": flatten}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Releases that stored no layout flattened wherever the model allowed it.
+        stored = state.stateful_callbacks.get(_LAYOUT_KEY, self._layout | {"flatten": True})
+        if state.global_step and stored != self._layout and args.process_index == 0:
+            logger.warning(
+                "The checkpoint's batches were grouped for another attention implementation, or by an earlier release. "
+                "The rest of this epoch may repeat some rows and skip others."
+            )
+        state.stateful_callbacks[_LAYOUT_KEY] = self._layout

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import TrainerCallback
 
-from tuning_data.errors import show
+from tuning_data.errors import ConfigError, show
 from tuning_data.serve.models import is_whole, unwrapped
+from tuning_data.serve.stop_tokens import ReplyTokens
 
 logger = logging.getLogger(__name__)
 
@@ -18,20 +20,32 @@ _ALIKE = 0.1
 _ROWS_AT_ONCE = 8192
 
 
+def embedding_count(model: Any) -> int:
+    """As the layer declares it: its weights may be sharded, and PEFT may have wrapped it."""
+    layers = [each for each in model.get_input_embeddings().modules() if hasattr(each, "num_embeddings")]
+    return layers[0].num_embeddings if layers else model.config.get_text_config().vocab_size
+
+
 def grow_embeddings(model: Any, size: int) -> None:
     """Many models have spare rows, which stay."""
-    if size > model.get_input_embeddings().num_embeddings:
+    if size > embedding_count(model):
         model.resize_token_embeddings(size)
 
 
 def train_embeddings(model: Any, peft_config: Any, ids: Collection[int]) -> None:
-    """Have the adapter train these rows of the input and the output layer, unless it trains a layer whole."""
+    """Have the adapter train these rows of the input and the output layer, unless it trains all of a layer's rows."""
     if not ids:
         return
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     names = [next(name for name, each in model.named_modules() if each is layer) for layer in layers if layer]
-    in_part = [name for name in names if not name.endswith(tuple(peft_config.modules_to_save or ()))]
+    targets = [name for name in names if peft_config.target_modules and check_target_module_exists(peft_config, name)]
+    in_part = [name for name in names if not name.endswith((*targets, *(peft_config.modules_to_save or ())))]
     if len(names) == 2 and getattr(model.config, "tie_word_embeddings", False):
+        if targets:
+            raise ConfigError(
+                f"LoRA on {targets[0]} would leave the layer that is tied to it unable to learn new tokens. "
+                "Remove it from the LoRA targets; the new tokens' embeddings are trained without it."
+            )
         # PEFT has one of the two layers follow the other.
         if len(in_part) == 1:
             peft_config.ensure_weight_tying = True
@@ -45,20 +59,29 @@ def train_embeddings(model: Any, peft_config: Any, ids: Collection[int]) -> None
 
 
 class EmbeddingsCallback(TrainerCallback):
-    """Sees to the embeddings once the trainer has loaded the model and added its adapter.
+    """Sees to the embeddings once the trainer has loaded the model and added its adapter."""
 
-    `trained` holds the ids of the added tokens that the model must write, and `context` of those that it must read.
-    """
-
-    def __init__(self, tokenizer: Any, trained: set[int], context: set[int]) -> None:
-        self._tokenizer, self._trained, self._context = tokenizer, trained, context
+    def __init__(self, tokenizer: Any, named_tokens: list[str], replies: ReplyTokens) -> None:
+        """`named_tokens` are those that the recipe asks for."""
+        ids = tokenizer.get_added_vocab()
+        self._needed = replies.trained | {ids[token] for token in named_tokens if token in ids}
+        self._trained = replies.trained | self._needed - {tokenizer.pad_token_id}
+        self._tokenizer, self._context = tokenizer, replies.context
         self._checked: int | None = None
 
     def check(self, model: Any, args: Any) -> None:
         inner = unwrapped(model)
-        if inner and inner.can_generate() and self._checked != id(model) and args.process_index == 0:
-            _warn_of_frozen_embeddings(inner, self._tokenizer, self._trained, self._context)
-        self._checked = id(model)
+        if inner is None or not self._needed or self._checked == id(model):
+            return
+        self._checked, count = id(model), embedding_count(inner)
+        if missing := [index for index in sorted(self._needed) if index >= count]:
+            raise ConfigError(
+                f"The model has no embeddings for {show(self._tokenizer.convert_ids_to_tokens(missing))}. Load it, and "
+                "call `tuning_data.apply_tokenizer(recipe, tokenizer, model)` or its `resize_token_embeddings`."
+            )
+        if inner.can_generate() and args.process_index == 0:
+            context = {index for index in self._context if index < count}
+            _warn_of_frozen_embeddings(inner, self._tokenizer, self._trained, context)
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self.check(model, args)
@@ -89,8 +112,9 @@ def _warn_of_frozen_embeddings(model: Any, tokenizer: Any, trained: set[int], co
         tokens = show(tokenizer.convert_ids_to_tokens(sorted(untrained)))
         logger.warning(
             "The embeddings of %s are frozen and look as if they were never trained, so the model may not learn to "
-            "write these tokens, or to stop. List them under `tokenizer.add_tokens`, which has LoRA train them; "
-            "or set `trainable_token_indices=%s` in your `LoraConfig`.",
+            "write these tokens, or to stop. A new adapter trains them if they are under `tokenizer.add_tokens`; from "
+            "Python, also pass the `LoraConfig` to `apply_tokenizer`, or set its `trainable_token_indices=%s`. "
+            "An adapter that exists must be merged first, with `tuning-data merge`.",
             tokens,
             sorted(untrained),
         )

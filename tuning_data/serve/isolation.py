@@ -90,7 +90,7 @@ class PackCheck(TrainerCallback):
         unpadded = replace(self._collator, pad_to_multiple_of=None)
         collator = UlyssesCollator(unpadded) if parallelism_of(args).sp_enabled else unpadded
         try:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 subject = model if can_run else miniature_of(model, attention).to(device)
                 with torch.autocast("cuda", half, enabled=uses_half):
                     fault = fault_in_trial(subject, collator, self._lines, self._pack_length)
@@ -123,7 +123,7 @@ def _explained(model: Any, fault: str) -> str:
         carries = f"{name} has layers ({kinds}) that carry state from one document to the next"
         if any(hasattr(source, function) for function in _KERNELS_WITHOUT_BOUNDARIES):
             return f"{carries}, with any kernel"
-        return f"{carries} unless {' and '.join(kernels)} are installed and run on a GPU; {fault}"
+        return f"{carries} unless they run on a GPU, with {' and '.join(kernels)} installed; {fault}"
     if "position_ids" not in inspect.signature(model.base_model.forward).parameters:
         return f"{name} does not read `position_ids`, which mark where documents start"
     return fault

@@ -17,8 +17,9 @@ from tuning_data.collators import PackedCollator, PaddedCollator, PairwiseCollat
 from tuning_data.config import DataConfig
 from tuning_data.encode.turn_tokens import TurnTokens
 from tuning_data.errors import ConfigError, show
+from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
-from tuning_data.serve.batching import Batching, batching_for, in_token_batches
+from tuning_data.serve.batching import Batching, BatchLayoutCallback, batching_for, in_token_batches
 from tuning_data.serve.built import Built
 from tuning_data.serve.embeddings import EmbeddingsCallback
 from tuning_data.serve.indexed import as_dataset
@@ -29,7 +30,7 @@ from tuning_data.serve.resume import SEEKS_INSTEAD, EndlessReader, Layout, Strea
 from tuning_data.serve.rows import MeasuredRows, NoiseKeyedRows, Rows, as_dicts, sealed
 from tuning_data.serve.stop_tokens import ReplyTokens, StopTokenCallback, reply_tokens, set_eos_token
 from tuning_data.serve.stream import Stream
-from tuning_data.serve.trainers import SFT_DEFAULT_LENGTH, TOKEN_STAGES, Settings, refuse_unservable
+from tuning_data.serve.trainers import BY_LENGTH, SFT_DEFAULT_LENGTH, TOKEN_STAGES, Settings, refuse_unservable
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +40,14 @@ _EVALUATION_EPOCH = 2**26  # fixed, and one that training never reaches
 
 class Prepared:
     def __init__(
-        self, built: Built, tokenizer: Any, processor: Any, turn_tokens: Callable[[], list[TurnTokens]]
+        self,
+        built: Built,
+        tokenizer: Any,
+        processor: Any,
+        turn_tokens: Callable[[], list[TurnTokens]],
+        named_tokens: list[str],
     ) -> None:
-        self._turn_tokens = turn_tokens
+        self._turn_tokens, self._named_tokens = turn_tokens, named_tokens
         self.config, self.train, self.evaluation = built.config, built.train, built.evaluation
         self._built, self._tokenizer, self._processor = built, tokenizer, processor
         self._epoch = torch.zeros((), dtype=torch.int64)
@@ -108,7 +114,7 @@ class Prepared:
         batching = self._batching(model, args, pad_token_id) if config.stage in TOKEN_STAGES else None
         if batching and (batching.pack_check or config.batch_tokens) and args.accelerator_config.dispatch_batches:
             settings.set(args.accelerator_config, "dispatch_batches", False, "it would cut up a batch's tensors")
-        embeddings = EmbeddingsCallback(self._tokenizer, self._reply_tokens.trained, self._reply_tokens.context)
+        embeddings = EmbeddingsCallback(self._tokenizer, self._named_tokens, self._reply_tokens)
         embeddings.check(model, args)
         stop_tokens = StopTokenCallback(self._reply_tokens, processing_class)
         stop_tokens.apply(model, args)
@@ -121,12 +127,13 @@ class Prepared:
                 rows = in_token_batches(rows, config, flatten=bool(batching.pack_check), multiple=batching.multiple)
             elif may_be_cut and rows.lengths.max() > SFT_DEFAULT_LENGTH:
                 rows = sealed(rows)
-            if config.stage in TOKEN_STAGES and args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
+            if config.stage in TOKEN_STAGES and args.train_sampling_strategy in BY_LENGTH:
                 rows = MeasuredRows(rows, args.length_column_name)
             return self._dataset(rows, epoch)
 
         callbacks: list[Any] = [_EpochCallback(self._epoch)] if config.stage == "ul2" else []
         callbacks += [batching.pack_check] if batching and batching.pack_check else []
+        callbacks += [BatchLayoutCallback(bool(batching.pack_check))] if batching and config.batch_tokens else []
         callbacks += [embeddings, stop_tokens]
         train = (
             self._endless(self.train, args, settings, callbacks, seals=may_be_cut)
@@ -194,6 +201,11 @@ class Prepared:
         if isinstance(self.train, Stream):
             return StreamLoader(self.train, self.collator, batch_size, **options)
         dataset = self._for_loop(self.train, self._epoch, batch_size)
+        if self.config.batch_tokens and self._isolates_packs and is_main_process():
+            logger.warning(
+                "With `packing`, each batch of `batch_tokens` is one long line, which is several times slower under "
+                "sdpa and eager attention. Unless the model uses flash or flex attention, remove `packing`."
+            )
         sampler = EpochSampler(len(dataset), self.config.seed, self._epoch.fill_)
         return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=self.collator, **options)
 

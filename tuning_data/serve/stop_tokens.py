@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from transformers import TrainerCallback
@@ -19,6 +20,9 @@ from tuning_data.store.block import IGNORE
 from tuning_data.store.ragged import offsets_of
 
 logger = logging.getLogger(__name__)
+
+# What each model stopped at before we changed it, for a second trainer that is built on the same model.
+_OWN_STOPS: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -86,7 +90,8 @@ class StopTokenCallback(TrainerCallback):
             return
         known = inner.generation_config.eos_token_id
         known = [known] if isinstance(known, int) else list(known or ())
-        if tokens.end_of_turn not in (None, *known) and not getattr(args, "eos_token", None):
+        own = _OWN_STOPS.setdefault(inner, known)
+        if tokens.end_of_turn not in (None, *own) and not getattr(args, "eos_token", None):
             set_eos_token(self._processing_class, self._tokenizer.convert_ids_to_tokens(tokens.end_of_turn))
         if new := [index for index in tokens.stops if index not in known]:
             stops = [self._tokenizer.eos_token_id, *known, self._old_eos, *new]
@@ -111,7 +116,7 @@ class StopTokenCallback(TrainerCallback):
 def _save_beside_adapter(model: Any, args: Any, folder: Path) -> None:
     """PEFT saves no generation config."""
     inner = unwrapped(model)
-    if hasattr(model, "peft_config") and inner.can_generate() and args.should_save and folder.is_dir():
+    if hasattr(model, "peft_config") and inner and inner.can_generate() and args.should_save and folder.is_dir():
         inner.generation_config.to_json_file(folder / "generation_config.json")
 
 

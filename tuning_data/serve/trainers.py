@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 
 SFT_DEFAULT_LENGTH = 1024
 TOKEN_STAGES = ("pt", "sft", "rm", "ul2")
+BY_LENGTH = "group_by_length", "batch_rebalance"  # values of `train_sampling_strategy`
 # TRL's arguments for preparing rows, which the recipe has done. Each names what takes its place.
 _DECIDED_BY_RECIPE = {
     **dict.fromkeys(("packing", "packing_strategy", "eval_packing"), "the recipe's `packing` decides"),
@@ -106,12 +107,15 @@ class Settings:
         args = self._args
         _agreed([each.template_digest for each in terms], "chat_template", config.stage)
         if config.stage == "prompt":
+            self.reset("train_sampling_strategy", "this trainer has its own sampler")
             if kwargs := _agreed([each.template_kwargs for each in terms], "chat_template_kwargs", config.stage):
                 own = getattr(args, "chat_template_kwargs", None) or {}
                 if differing := [key for key in kwargs.keys() & own.keys() if kwargs[key] != own[key]]:
                     logger.warning("The trainer's `chat_template_kwargs` override the recipe's %s.", show(differing))
                 self.set(args, "chat_template_kwargs", kwargs | own, "the trainer applies the template")
             return
+        if args.train_sampling_strategy in BY_LENGTH:
+            self.reset("train_sampling_strategy", "this trainer's rows have no length to group by")
         longest = max((each.max_length for each in terms), default=config.max_length)
         self.set(args, "max_length", longest, "the recipe's limit, by which rows were counted")
         self.set(args, "truncation_mode", "keep_start", "as rows were counted")

@@ -58,7 +58,7 @@ class StageEncoder(ABC):
         if not self._template:
             raise ConfigError(
                 f"Dataset {self._config.name!r} holds conversations, but the tokenizer has no chat template. "
-                "Set `chat_template` to Jinja text or a file, or use the tokenizer of an instruction-tuned model."
+                "Set `chat_template` to `chatml`, to a model whose template to borrow, or to Jinja text or a file."
             )
         return ChatEncoder(self._reference, self._template, self._config, getattr(self._processor, "image_token", ""))
 
