@@ -244,3 +244,16 @@ def test_lora_on_the_embeddings_learns_new_tokens_unless_they_are_tied(tokenizer
         return
     loaded, stops = AutoPeftModelForCausalLM.from_pretrained("out"), GenerationConfig.from_pretrained("out")
     assert answer(loaded, AutoTokenizer.from_pretrained("out"), "a", generation_config=stops).endswith("<|im_end|>")
+
+
+def test_a_folder_made_before_another_tools_tokens_applied_opens_without_them(base_folder):
+    theirs = {
+        "base_model": base_folder,
+        "datasets": [{"path": write_jsonl("a.jsonl", [{"text": "a"}]), "type": "completion"}],
+    }
+    words = "prepare", "theirs.json", "data.cache_dir=cache", "data.tokenized_path=saved"
+    Path("theirs.json").write_text(json.dumps(theirs))
+    assert command(*words) == 0
+    Path("theirs.json").write_text(json.dumps(theirs | {"special_tokens": {"pad_token": "<pad>"}}))
+    assert "tokenizer or processor is another" in command(*words)
+    assert command(*words, "tokenizer=null") == 0
