@@ -9,10 +9,16 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 from tests.processes import command, log_of, train
-from tests.samples import answer, chat, chats, reply, saved, tiny, user, write_jsonl
+from tests.samples import answer, arguments, chat, chats, numbered, reply, saved, tiny, user, write_jsonl
 
 ROWS = [chat("the river", "a stone")]
 PAIRS = [{"prompt": [user("a")], "chosen": [reply("river")], "rejected": [reply("stone")]}]
@@ -48,6 +54,16 @@ def test_qlora_lowers_the_loss_of_packs(base_folder, bits):
     assert all(each.abs().max() > 0 for name, each in weights.items() if "lora_B" in name)
     assert command("merge", "out", "merged") == 0
     assert AutoModelForCausalLM.from_pretrained("merged").get_input_embeddings().num_embeddings == 422
+
+
+def test_4_bit_weights_are_kept_from_the_cpu_kernel_that_cannot_train(base_folder, make, llama2):
+    quantized = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(base_folder, **quantized)
+    layer = model.model.layers[0].mlp.up_proj
+    assert hasattr(layer, "support_avx512bf16_for_cpu")
+    layer.support_avx512bf16_for_cpu = True  # as bitsandbytes sets it on such a CPU
+    make(numbered(2), llama2).trainer_kwargs(model, arguments())
+    assert not layer.support_avx512bf16_for_cpu
 
 
 def test_qlora_names_what_it_lacks(base_folder, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from tests.samples import AWKWARD, WORDS, documents, first_ids, sentences, write
 from tuning_data import DataError
 from tuning_data.store.megatron import Index, Writer
 
-with warnings.catch_warnings(action="ignore"):
+# Megatron decorates its kernels with `torch.jit.script`, which the newest torch lacks. Its reader uses none of them.
+with warnings.catch_warnings(action="ignore"), mock.patch("torch.jit.script", lambda function: function, create=True):
     from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 TEXTS = sentences(60, words=[*WORDS, *AWKWARD, "<s>", "</s>"])
