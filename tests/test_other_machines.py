@@ -55,6 +55,7 @@ def test_forks_do_not_wait_for_their_parents_threads():
     threads = {"TOKENIZERS_PARALLELISM": "true", "OMP_NUM_THREADS": "2"}
     result = python(SCRIPTS / "forks.py", SMOL, env=ENVIRONMENT | threads, timeout=180)
     assert result.stdout.split() == ["300", "400"] * 2, result.stderr[-2000:]
+    assert Path("handler_ran_in_a_fork").exists()
 
 
 def test_ranks_meet_on_a_system_without_user_ids(make, monkeypatch):

@@ -1,6 +1,8 @@
 """Forks after this process has started the thread pools of torch and of the tokenizer. Prints the rows that came."""
 
+import multiprocessing
 import sys
+from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer
@@ -13,6 +15,8 @@ from tuning_data.read import lines, shards
 
 def uses_torch(row):
     torch.ones(1_000_000).sum()
+    if multiprocessing.parent_process():
+        Path("handler_ran_in_a_fork").touch()
     return row
 
 
@@ -23,9 +27,13 @@ tokenizer(sentences(200))
 
 lines.SHARD_BYTES = shards.SHARD_BYTES = 4096
 rows = write_jsonl("a.jsonl", [{"prompt": text, "completion": " yes"} for text in sentences(400)])
+# Workers are started only after the first half megabyte.
+long_rows = write_jsonl("b.jsonl", [{"prompt": text, "completion": " yes" * 500} for text in sentences(400)])
 for backends.WORTH_LOADING_CHARS in (10**9, 0):  # with the user's tokenizer, and with a fast encoder
     keys = {"cache_dir": f"cache{backends.WORTH_LOADING_CHARS}", "num_workers": 2}
     stream = DataModule({"datasets": [rows], "streaming": True, "eval_size": 100, **keys}, tokenizer)
     loader = stream.train_dataloader(10, num_workers=2, multiprocessing_context="fork")
     print(sum(len(batch["input_ids"]) for batch in loader))
-    print(len(DataModule({"datasets": [{"path": rows, "handlers": [uses_torch]}], **keys}, tokenizer).train_dataset))
+    print(
+        len(DataModule({"datasets": [{"path": long_rows, "handlers": [uses_torch]}], **keys}, tokenizer).train_dataset)
+    )
