@@ -257,3 +257,9 @@ def test_a_folder_made_before_another_tools_tokens_applied_opens_without_them(ba
     Path("theirs.json").write_text(json.dumps(theirs | {"special_tokens": {"pad_token": "<pad>"}}))
     assert "tokenizer or processor is another" in command(*words)
     assert command(*words, "tokenizer=null") == 0
+
+
+@pytest.mark.parametrize(("token", "warns"), [("!", True), ("<pad>", False), ("<|endoftext|>", False)])
+def test_a_pad_token_that_changes_the_ids_of_text_says_so(gpt2, caplog, token, warns):
+    apply_tokenizer(recipe(pad_token=token), tokenizer := copy.deepcopy(gpt2))
+    assert (tokenizer.encode("wow!!") != gpt2.encode("wow!!")) == ("changes its ids" in caplog.text) == warns

@@ -46,6 +46,13 @@ def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
         return
     size, known, roles = len(tokenizer), tokenizer.get_added_vocab(), recipe.tokenizer.special_tokens
     special = {*roles.values(), *_chatml_tokens(recipe, tokenizer)}
+    ordinary = [token for token in named if token in special and token not in known and token in tokenizer.get_vocab()]
+    if ordinary and is_main_process():
+        logger.warning(
+            "Ordinary tokens become special: %s. Text is now split wherever it holds one, which changes its ids. "
+            "To keep them, name a token that is special already, or a new one.",
+            show(ordinary),
+        )
     # Adding a known token again would reset how it treats the spaces around it, and so change ids.
     # A normalized token would be matched only after a space by SentencePiece tokenizers.
     tokenizer.add_tokens(
