@@ -12,16 +12,17 @@ from trl import SFTTrainer
 
 from benchmarks.common import loader_rate, sft_config, synthetic_lengths, tiny_model, tokenizer_with, training_rate
 from tuning_data import DataConfig, DataModule, DatasetConfig
-from tuning_data.build.megatron import Vocabulary, write_pairs
 from tuning_data.collators import UL2Collator
-from tuning_data.plan.corpus import Corpus
+from tuning_data.indexed.megatron_export import DocumentTokenizer, write_pairs
+from tuning_data.plan.ledger import RowLedger
+from tuning_data.plan.planner import CutRule, RowPlanner
 from tuning_data.plan.run import plan_run
-from tuning_data.plan.shape import Shaper
 from tuning_data.read.sources import Source
-from tuning_data.store.block import EncodedShard, TokenBlock, whole_spans
+from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock, whole_spans
 from tuning_data.store.cache import serialize
+from tuning_data.store.origins import ShardStart, SourceFile
 from tuning_data.store.ragged import Ragged, offsets_of
-from tuning_data.store.tokens import CachedShard, TokenStore
+from tuning_data.store.token_store import CachedShard, TokenStore
 
 
 def _timed(tokenizer: Any, **keys: Any) -> tuple[float, Any]:
@@ -86,22 +87,22 @@ def plan(rows: int) -> dict[str, float]:
     def shard(seed: int, count: int = rows // 30) -> CachedShard:
         lengths, empty, path = synthetic_lengths(count, seed), np.zeros(0, np.uint8), Path(f"{seed}.shard")
         block = TokenBlock(Ragged(empty, offsets_of(lengths)), whole_spans(lengths))
-        numbers, keys, traits = (
+        numbers, keys, flags = (
             np.arange(count, dtype=np.int32),
             np.arange(count, dtype=np.uint64),
-            np.zeros(count, np.uint8),
+            np.zeros(count, RowFlag.DTYPE),
         )
         path.write_bytes(
-            serialize(EncodedShard(block, numbers, Ragged(empty, np.zeros(1, int)), numbers, keys, traits, []))
+            serialize(EncodedShard(block, numbers, Ragged(empty, np.zeros(1, int)), numbers, keys, flags, []))
         )
         return CachedShard(path)
 
     entries = [{"path": name, "weight": weight} for name, weight in zip("abc", (3, 2, 1))]
     config = DataConfig(datasets=entries, mix_by="tokens", stop="all_exhausted_without_replacement", packing=True)
-    store = TokenStore([shard(seed) for seed in range(30)])
-    corpora = [Corpus(entry, store, range(10 * at, 10 * at + 10), []) for at, entry in enumerate(config.resolved()[0])]
+    store = TokenStore([(shard(seed), ShardStart(SourceFile("", ""))) for seed in range(30)], 1)
+    ledgers = [RowLedger(entry, store, range(10 * at, 10 * at + 10)) for at, entry in enumerate(config.resolved()[0])]
     started = time.perf_counter()
-    report = plan_run(Shaper(config), corpora, []).report
+    report = plan_run(RowPlanner(config, CutRule("whole replies", first_trained=1), "best_fit"), ledgers, []).report
     seconds = time.perf_counter() - started
     return {"seconds": seconds, "rate": rows / seconds, "fill": report.pack_fill}
 
@@ -125,6 +126,12 @@ def megatron(file: str, tokenizer: str) -> dict[str, float]:
     own, started = tokenizer_with(tokenizer), time.perf_counter()
     parts, prefixes = Source.find(DatasetConfig(path=file)).parts(), {"text": "o_text_document"}
     write_pairs(
-        parts, Vocabulary.of_tokenizer(own), prefixes, append_eod=True, max_documents=None, workers=2, progress=int
+        parts,
+        DocumentTokenizer.of_tokenizer(own),
+        prefixes,
+        append_eod=True,
+        max_documents=None,
+        workers=2,
+        progress=int,
     )
     return {"seconds": time.perf_counter() - started}

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from tests.samples import SMOL, saved, sentences, tiny, tiny_llama
 from tuning_data import DataModule
-from tuning_data.encode import backends
+from tuning_data.encode.tokenizer import fast
 
 
 def pytest_runtest_setup(item):
@@ -86,10 +86,9 @@ def make(tmp_path, smol):
 @pytest.fixture
 def fast_encoders(monkeypatch):
     """Small data is usually left to the user's tokenizer."""
-    monkeypatch.setattr(backends, "WORTH_LOADING_CHARS", 0)
+    monkeypatch.setattr(fast, "WORTH_LOADING_CHARS", 0)
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    for module in ("shards", "lines", "json_files", "tables"):
-        monkeypatch.setattr(f"tuning_data.read.{module}.SHARD_BYTES", 1024)
+    monkeypatch.setattr("tuning_data.read.shards.SHARD_BYTES", 1024)

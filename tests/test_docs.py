@@ -5,7 +5,9 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+from accelerate.commands import launch
 from accelerate.commands.config.config_args import load_config_from_file
+from accelerate.utils import prepare_deepspeed_cmd_env, prepare_multi_gpu_env
 from ruamel.yaml import YAML
 
 from tests.processes import python, train
@@ -67,6 +69,22 @@ def test_links_lead_somewhere_and_examples_parse(page):
         assert DataConfig(**{"datasets": ["a"]} | data).datasets
 
 
+LAUNCHES = {
+    "deepspeed_zero3": ("DEEPSPEED", 8, {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}),
+    "fsdp": ("FSDP", 8, {"FSDP_VERSION": "2", "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT"}),
+    "multi_gpu": ("MULTI_GPU", 8, {"ACCELERATE_MIXED_PRECISION": "bf16"}),
+    "one_device": ("NO", 1, {"ACCELERATE_MIXED_PRECISION": "no"}),
+    "two_cpus": ("MULTI_GPU", 2, {"ACCELERATE_MIXED_PRECISION": "no"}),
+}
+
+
 @pytest.mark.parametrize("path", sorted((ROOT / "launch").glob("*.yaml")), ids=lambda path: path.name)
-def test_accelerate_reads_each_launch_config(path):
-    assert load_config_from_file(str(path)).num_processes >= 1
+def test_accelerate_would_launch_what_each_config_is_named_for(path, monkeypatch):
+    launched = []
+    for launcher in ("simple_launcher", "multi_gpu_launcher", "deepspeed_launcher"):
+        monkeypatch.setattr(launch, launcher, launched.append)
+    launch.launch_command(launch.launch_command_parser().parse_args(["--config_file", str(path), "script.py"]))
+    (args,), (kind, processes, variables) = launched, LAUNCHES[path.stem]
+    environment = prepare_deepspeed_cmd_env(args)[1] if kind == "DEEPSPEED" else prepare_multi_gpu_env(args)
+    assert (load_config_from_file(str(path)).distributed_type, args.num_processes) == (kind, processes)
+    assert variables.items() <= environment.items()

@@ -16,7 +16,7 @@ from tuning_data import ConfigError, DataError, DataModule, DatasetConfig
 from tuning_data.compat import recipe_text
 from tuning_data.errors import BadRow
 from tuning_data.read.sources import Source
-from tuning_data.store.megatron import Stretch, dtype_for, writer
+from tuning_data.store.megatron import MappedShard, dtype_for, writer
 from tuning_data.store.ragged import Ragged
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
@@ -222,13 +222,18 @@ def test_rows(make, llama2, stage):
     rng = random.Random(0)
     path = write_jsonl("a.jsonl", [mutated(rng.choice(ROWS), rng) for _ in range(8 * ROUNDS)])
     keys = {"encoder_decoder": True} if stage == "encoder-decoder" else {"stage": stage}
-    with suppress(DataError):  # text and conversations, which some stages cannot mix
-        make(path, llama2, chat_template=template("qwen3"), on_bad_row="skip", **keys).train_dataset.to_list()
-    assert 0 < len(next(Path("cache/rejected").iterdir()).read_text().split("\n")) < 8 * ROUNDS
+    # Where the trainer tokenizes, text and conversations cannot be served together, so those rows come one at a time.
+    keys |= {"streaming": True, "buffer_size": 1} if stage in ("kto", "prompt") else {}
+    data = make(path, llama2, chat_template=template("qwen3"), on_bad_row="skip", **keys)
+    served, report = list(data.train_dataset), data.report.datasets["a"]
+    assert report.rows_read == report.rows_kept + sum(report.dropped.values()) == 8 * ROUNDS
+    assert 0 < report.rows_kept <= len(served)
+    assert len(Path(report.rejected_file).read_bytes().splitlines()) == report.dropped["bad row"]
 
 
-def test_manifests(make):
-    shutil.copytree(ROOT / "tests" / "formats" / "v1" / "tokenized", "saved")
+@pytest.mark.parametrize("folder", ["v1/tokenized", "v1/dpo", "v2/packed"])
+def test_manifests(make, folder):
+    shutil.copytree(ROOT / "tests" / "formats" / folder, "saved")
 
     def attempt(manifest):
         Path("saved/tuning_data.json").write_text(json.dumps(manifest))
@@ -268,6 +273,6 @@ def test_megatron_indexes():
         Path("a.idx").unlink()
         Path("a.idx").write_bytes(content[: rng.choice([len(content)] * 9 + [rng.randrange(len(content))])])
         with suppress(DataError):
-            assert sum(stretch.open().tokens.ids.lengths.sum() for stretch in Stretch.all_of("a")) == 6
+            assert sum(mapped.open().tokens.ids.lengths.sum() for mapped in MappedShard.all_of("a")) == 6
             opened += 1
     assert 0 < opened < 4 * ROUNDS

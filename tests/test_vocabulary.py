@@ -255,7 +255,7 @@ def test_a_folder_made_before_another_tools_tokens_applied_opens_without_them(ba
     Path("theirs.json").write_text(json.dumps(theirs))
     assert command(*words) == 0
     Path("theirs.json").write_text(json.dumps(theirs | {"special_tokens": {"pad_token": "<pad>"}}))
-    assert "tokenizer or processor is another" in command(*words)
+    assert "tokenizer or processor has changed" in command(*words)
     assert command(*words, "tokenizer=null") == 0
 
 

@@ -21,6 +21,10 @@ class BadRow(Exception):
     """One row cannot be used. Whoever knows the row's place adds it and applies `on_bad_row`."""
 
 
+class Dropped(Exception):
+    """A sound row that is left out. The argument is the reason, as the report counts it."""
+
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 _short.maxlist = 12

@@ -11,8 +11,8 @@ def digest(*parts: object) -> str:
     """Digest bytes and JSON values. The order of keys counts, as it does to a chat template."""
     hasher = xxhash.xxh3_128()
     for part in parts:
-        data = part if isinstance(part, bytes) else msgspec.json.encode(part, enc_hook=repr)
-        hasher.update(len(data).to_bytes(8, "little"))
+        data = part if isinstance(part, bytes | memoryview) else msgspec.json.encode(part, enc_hook=repr)
+        hasher.update(memoryview(data).nbytes.to_bytes(8, "little"))
         hasher.update(data)
     return hasher.hexdigest()
 

@@ -1,20 +1,25 @@
 """`DataModule`: the wiring from a recipe to a trainer."""
 
+import logging
 import os
 from collections.abc import Mapping
-from functools import cache, partial
 from typing import Any, Self
 
-from tuning_data.build.indexed import prepare_indexed
-from tuning_data.build.setup import Setup
-from tuning_data.build.streamed import prepare_stream
+from tuning_data.adapters import loaders
+from tuning_data.adapters.serving import Serving
+from tuning_data.adapters.stock_trainers import refuse_other_model, refuse_unsupported
+from tuning_data.adapters.trainer_kwargs import trainer_kwargs
 from tuning_data.compat import is_of_another_tool, load_recipe
-from tuning_data.compat.registry import with_registry_names
-from tuning_data.compat.saved_folders import with_foreign_folder
 from tuning_data.config import DataConfig
+from tuning_data.indexed.prepare import prepare_indexed
+from tuning_data.pipeline import Pipeline
+from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
-from tuning_data.serve.prepared import Prepared
+from tuning_data.settle import for_model, settle, warnings_of, with_saved_folder
+from tuning_data.stream.prepare import prepare_stream
 from tuning_data.vocabulary import check_applied, check_kind, named_tokens
+
+logger = logging.getLogger(__name__)
 
 
 class DataModule:
@@ -34,60 +39,79 @@ class DataModule:
         ignored = {"pad_token": None} if is_of_another_tool(config) else {}
         check_applied(recipe.tokenizer.with_keys(**ignored), tokenizer)
         self._named_tokens = named_tokens(recipe, tokenizer)
-        self.config = with_registry_names(recipe.data)
-        self._setup = Setup(self.config, tokenizer, processor)
-        self._result: Prepared | None = None
+        self._pipeline = settle(recipe.data, tokenizer, processor)
+        self.config = self._pipeline.config
+        self._in_force: Pipeline | None = None
+        self._serving: Serving | None = None
+        self._warned: list[str] = []
+        self._warn_of_options(self._pipeline)
 
     def prepare(self) -> Self:
         """Build or find the data. Every rank may call it: one process builds while the rest wait."""
-        if self._result is None:
-            self._result = self._prepare()
+        self._served()
         return self
 
     @property
     def train_dataset(self) -> Any:
         """A `datasets.Dataset`; with `streaming`, a `datasets.IterableDataset` of one pass."""
-        return self._prepared.train_dataset
+        return self._served().train_dataset
 
     @property
     def eval_dataset(self) -> Any:
         """None, one `datasets.Dataset`, or a dict of them by name."""
-        return self._prepared.eval_dataset
+        return self._served().eval_dataset
 
     @property
     def collator(self) -> Any:
-        return self._prepared.collator
+        """Makes a batch from a list of rows. `trainer_kwargs` gives one that is suited to the model too."""
+        return self._served().collator
 
     @property
     def report(self) -> Report:
-        return self._prepared.report
+        """What became of each dataset's rows. It prints as a table, and has `to_dict`."""
+        return self._served().report
 
     def trainer_kwargs(self, model: Any, args: Any) -> dict[str, Any]:
         """The arguments of the stage's trainer. The few settings that this changes in `args` are logged."""
-        suited = self._setup.suited_to(getattr(model, "config", None))
-        if suited is not self._setup:
-            self._setup, self._result = suited, None
-        return self._prepared.trainer_kwargs(model, args)
+        model_config = getattr(model, "config", None)
+        pipeline = pipeline_in_force(self, model_config)
+        refuse_other_model(pipeline, model_config)
+        refuse_unsupported(pipeline, args)
+        return trainer_kwargs(self._served(), model, args, self._named_tokens)
 
     def train_dataloader(self, batch_size: int, **options: Any) -> Any:
         """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`."""
-        return self._prepared.train_dataloader(batch_size, **options)
+        loaders.check_batch_size(self.config, batch_size)
+        return loaders.train_dataloader(self._served(), batch_size, **options)
 
     def eval_dataloader(self, batch_size: int, **options: Any) -> Any:
         """None, one dataloader, or a dict of them by name."""
-        return self._prepared.eval_dataloader(batch_size, **options)
+        return loaders.eval_dataloader(self._served(), batch_size, **options)
 
-    @property
-    def _prepared(self) -> Prepared:
-        self.prepare()
-        assert self._result is not None
-        return self._result
+    def _served(self) -> Serving:
+        if self._serving is None:
+            pipeline = pipeline_in_force(self)
+            data = prepare_stream(pipeline) if pipeline.config.streaming else prepare_indexed(pipeline)
+            if any(entry.chat_template for entry in pipeline.training):
+                pipeline.turn_tokens  # noqa: B018 - for its warning, which a plain loop needs too
+            self._serving = Serving(pipeline, data)
+        return self._serving
 
-    def _prepare(self) -> Prepared:
-        setup, config = self._setup, with_foreign_folder(self._setup.config)
-        setup = setup if config is setup.config else Setup(config, setup.tokenizer, setup.processor)
-        built = prepare_stream(setup) if config.streaming else prepare_indexed(setup)
-        turn_tokens = cache(partial(setup.turn_tokens, built.chat_template))
-        if any(entry.chat_template for entry in setup.training):
-            turn_tokens()  # for its warning, which a plain loop needs too
-        return Prepared(built, setup.tokenizer, setup.processor, turn_tokens, self._named_tokens)
+    def _warn_of_options(self, pipeline: Pipeline) -> None:
+        for warning in warnings_of(pipeline):
+            if warning not in self._warned and is_main_process():
+                logger.warning("%s", warning)
+            self._warned.append(warning)
+
+
+def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
+    """What the module will run, settled for good before any data is read. This is for our own commands too.
+
+    If the model is of another kind than was guessed, whatever has been prepared is let go.
+    """
+    if (suited := for_model(data._pipeline, model_config)) is not data._pipeline:
+        data._pipeline, data._in_force, data._serving = suited, None, None
+    if data._in_force is None:
+        data._in_force = with_saved_folder(data._pipeline)
+        data._warn_of_options(data._in_force)
+    return data._in_force

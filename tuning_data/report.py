@@ -1,5 +1,7 @@
 """What became of every row."""
 
+import logging
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,6 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tuning_data.errors import printable
+from tuning_data.ranks import is_main_process
+
+logger = logging.getLogger(__name__)
 
 BAD_ROWS_SHOWN = 5
 
@@ -44,6 +49,15 @@ class DatasetReport:
         self.rejected_file = self.rejected_file or other.rejected_file
         self.bad_rows = (self.bad_rows + other.bad_rows)[:BAD_ROWS_SHOWN]
 
+    def drop(self, lost: "DatasetReport", reason: str) -> None:
+        """Count the rows that `lost` has as kept, and that are counted here as kept, under `reason` instead."""
+        if not lost.rows_kept:
+            return
+        for name in ("rows_kept", "rows_cut", "tokens_cut"):
+            setattr(self, name, getattr(self, name) - getattr(lost, name))
+        self.notes = dict(Counter(self.notes) - Counter(lost.notes))
+        self.dropped[reason] = self.dropped.get(reason, 0) + lost.rows_kept
+
     def remarks(self) -> list[str]:
         cut = [f"{self.rows_cut:,} cut to `max_length`, losing {self.tokens_cut:,} tokens"] if self.rows_cut else []
         dropped = [f"{count:,} dropped: {reason}" for reason, count in self.dropped.items()]
@@ -54,6 +68,8 @@ class DatasetReport:
 
 @dataclass
 class Report:
+    """What became of each dataset's rows. It prints as a table. `train_rows` is None for a stream."""
+
     datasets: dict[str, DatasetReport] = field(default_factory=dict)
     eval_datasets: dict[str, DatasetReport] = field(default_factory=dict)
     train_rows: int | None = None
@@ -62,6 +78,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def warn_of_losses(self) -> None:
+        for name, own in (self.datasets | self.eval_datasets).items():
+            if own.remarks() and is_main_process():
+                logger.warning("Dataset %r, of %s rows: %s.", name, f"{own.rows_read:,}", "; ".join(own.remarks()))
 
     def __rich__(self) -> Group:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)

@@ -9,10 +9,12 @@ from tuning_data.compat import load_recipe
 from tuning_data.config import DataConfig
 from tuning_data.config.dataset import CHATML
 from tuning_data.config.recipe import Recipe
+from tuning_data.config.stages import support_of
 from tuning_data.config.tokenizer import TokenizerConfig
-from tuning_data.encode.template_setting import CHATML_TOKENS, with_fallback_settled
+from tuning_data.encode.chat.template_setting import CHATML_TOKENS
 from tuning_data.errors import ConfigError, show
 from tuning_data.ranks import is_main_process
+from tuning_data.settle import with_template_chosen
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +69,7 @@ def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
 
 def fit_model(recipe: Recipe, tokenizer: Any, model: Any, peft_config: Any) -> None:
     """For a tokenizer that has the recipe's tokens already."""
-    from tuning_data.serve.embeddings import embedding_count, grow_embeddings, train_embeddings
+    from tuning_data.adapters.embeddings import embedding_count, grow_embeddings, train_embeddings
 
     # Some tokenizers have a token that their own model lacks, and that no row holds.
     named = tokenizer.convert_tokens_to_ids(named_tokens(recipe, tokenizer))
@@ -92,9 +94,9 @@ def named_tokens(recipe: Recipe, tokenizer: Any) -> list[str]:
 
 def _chatml_tokens(recipe: Recipe, tokenizer: Any) -> tuple[str, ...]:
     """`chat_template: chatml` brings its own, to the stages that render conversations."""
-    if recipe.data.stage in ("pt", "ul2"):
+    if not support_of(recipe.data.stage).reads_conversations:
         return ()
-    config = with_fallback_settled(recipe.data, has_own_template=bool(tokenizer.chat_template))
+    config = with_template_chosen(recipe.data, has_own_template=bool(tokenizer.chat_template))
     sections = config, *config.datasets, *config.eval_datasets
     return CHATML_TOKENS if any(section.chat_template == CHATML for section in sections) else ()
 

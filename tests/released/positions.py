@@ -50,10 +50,14 @@ def data_of(name, tokenizers):
     return DataModule(keys, tokenizers[keys.pop("tokenizer", "smol")])
 
 
+def sample_of(name):
+    return json.loads((SAMPLES / f"{name}.json").read_text())
+
+
 def resumed(name, tokenizers, data=None):
     """The digests of this rank's next batches, and of those that followed when the sample was written."""
     _, reader, _, workers, done = CASES[name]
-    sample, data = json.loads((SAMPLES / f"{name}.json").read_text()), data or data_of(name, tokenizers)
+    sample, data = sample_of(name), data or data_of(name, tokenizers)
     if reader == "loop":
         loader = data.train_dataloader(2, num_workers=workers)
         loader.load_state_dict(sample["position"])

@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from tests.samples import sentences, write_jsonl
 from tuning_data import DataModule
-from tuning_data.encode import backends
-from tuning_data.read import lines, shards
+from tuning_data.encode.tokenizer import fast
+from tuning_data.read import shards
 
 
 def uses_torch(row):
@@ -25,12 +25,12 @@ uses_torch({})
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 tokenizer(sentences(200))
 
-lines.SHARD_BYTES = shards.SHARD_BYTES = 4096
+shards.SHARD_BYTES = 4096
 rows = write_jsonl("a.jsonl", [{"prompt": text, "completion": " yes"} for text in sentences(400)])
 # Workers are started only after the first half megabyte.
 long_rows = write_jsonl("b.jsonl", [{"prompt": text, "completion": " yes" * 500} for text in sentences(400)])
-for backends.WORTH_LOADING_CHARS in (10**9, 0):  # with the user's tokenizer, and with a fast encoder
-    keys = {"cache_dir": f"cache{backends.WORTH_LOADING_CHARS}", "num_workers": 2}
+for fast.WORTH_LOADING_CHARS in (10**9, 0):  # with the user's tokenizer, and with a fast encoder
+    keys = {"cache_dir": f"cache{fast.WORTH_LOADING_CHARS}", "num_workers": 2}
     stream = DataModule({"datasets": [rows], "streaming": True, "eval_size": 100, **keys}, tokenizer)
     loader = stream.train_dataloader(10, num_workers=2, multiprocessing_context="fork")
     print(sum(len(batch["input_ids"]) for batch in loader))

@@ -37,10 +37,11 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Tokenize and plan the data, save `tokenized_path` if it is set, and print the report."""
-    from tuning_data.cli.loading import data_module, print_report, recipe_for, setup_for
+    from tuning_data.cli.loading import data_module, print_report, recipe_for
 
     recipe = recipe_for(source, overrides, model, imports)
-    print_report(data_module(setup_for(recipe, recipe.data)).report, as_json=as_json)
+    data, _ = data_module(recipe)
+    print_report(data.report, as_json=as_json)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`tuning-data cache`: what the shard cache holds, and pruning it."""
+"""`tuning-data cache`: what the cache holds, and pruning it."""
 
 import os
 import time
@@ -11,11 +11,12 @@ import typer
 
 from tuning_data.errors import printable
 
-cache_app = typer.Typer(help="List or prune the shard cache.", rich_markup_mode=None)
+cache_app = typer.Typer(help="List or prune the cache.", rich_markup_mode=None)
 
 CacheDir = Annotated[Path | None, typer.Option(help="By default, the one under the Hugging Face cache.")]
 
 _ABANDONED_SECONDS = 3600
+_UNFINISHED = ".*.partial", "tmp*"  # ours, and those of `datasets`
 
 
 @cache_app.callback(invoke_without_command=True)
@@ -27,19 +28,19 @@ def _list_by_default(context: typer.Context, cache_dir: CacheDir = None) -> None
 
 @cache_app.command("list")
 def list_cache(context: typer.Context, cache_dir: CacheDir = None) -> None:
-    """Show each set of shards: its size, its last use, and the dataset that first made it."""
+    """Show each set of shards or of text files: its size, its last use, and the dataset that first made it."""
     from rich.filesize import decimal
 
     from tuning_data.store.cache import DATASET_NOTE
 
     root, total = _root(cache_dir or context.obj), 0
-    for folder in sorted(root.glob("shards/*/")):
-        if shards := [file.stat() for file in folder.glob("*.shard")]:
-            size, used = sum(shard.st_size for shard in shards), datetime.fromtimestamp(max(map(_last_use, shards)))
+    for folder, pattern, unit in _sets(root):
+        if files := [file.stat() for file in folder.glob(pattern)]:
+            size, used = sum(file.st_size for file in files), datetime.fromtimestamp(max(map(_last_use, files)))
             name = (folder / DATASET_NOTE).read_text("utf-8", "replace") if (folder / DATASET_NOTE).exists() else ""
             print(
                 printable(
-                    f"{folder.name[:12]}  {len(shards):>6} shards  {decimal(size):>9}  {used:%Y-%m-%d %H:%M}  {name}"
+                    f"{folder.name[:12]}  {len(files):>6} {unit:6}  {decimal(size):>9}  {used:%Y-%m-%d %H:%M}  {name}"
                 )
             )
             total += size
@@ -60,22 +61,29 @@ def prune(
 
     root, now, sizes = _root(cache_dir or context.obj), time.time(), []
     unused = 0 if everything else older_than * 86400
-    ages = {
-        "shards/*/*.shard": unused,
-        "rejected/*.jsonl": unused,
-        "shards/*/.*.partial": min(unused, _ABANDONED_SECONDS),
-    }
-    for pattern, age in ages.items():
-        for file in root.glob(pattern):
+    ages = [(root / "rejected", "*.jsonl", unused)]
+    for folder, pattern, _ in _sets(root):
+        ages += [(folder, pattern, unused), *((folder, each, min(unused, _ABANDONED_SECONDS)) for each in _UNFINISHED)]
+    for folder, pattern, age in ages:
+        for file in folder.glob(pattern):
             with suppress(FileNotFoundError):
                 if now - _last_use(status := file.stat()) >= age:
                     file.unlink()
                     sizes.append(status.st_size)
-    for folder in root.glob("shards/*/"):
+    for folder, _, _ in _sets(root):
         if [file.name for file in folder.iterdir()] == [DATASET_NOTE]:
             (folder / DATASET_NOTE).unlink()
             folder.rmdir()
     print(printable(f"Removed {len(sizes):,} files, {decimal(sum(sizes))}, from {root}"))
+
+
+def _sets(root: Path) -> list[tuple[Path, str, str]]:
+    """Each folder of results, the pattern of its files, and what they are called."""
+    from tuning_data.store.cache import SHARDS_FOLDER
+    from tuning_data.store.text_cache import TEXT_FOLDER
+
+    kinds = (SHARDS_FOLDER, "*.shard", "shards"), (TEXT_FOLDER, "*.arrow", "files")
+    return [(folder, pattern, unit) for name, pattern, unit in kinds for folder in sorted(root.glob(f"{name}/*/"))]
 
 
 def _root(cache_dir: Path | None) -> Path:

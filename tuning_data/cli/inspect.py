@@ -1,24 +1,23 @@
 """`tuning-data inspect`: an inspection in the terminal, as JSON, or as a page."""
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tuning_data.build.inspection import Inspection, Run, Sample, inspect_data
-from tuning_data.cli.loading import print_report, setup_for
-from tuning_data.compat.registry import with_registry_names
-from tuning_data.compat.saved_folders import with_foreign_folder
-from tuning_data.config import DataConfig
+from tuning_data.cli.loading import model_config, print_report, tokenizer_and_processor
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import printable
-from tuning_data.store.files import write_whole, writing
-from tuning_data.store.saved import read_manifest
+from tuning_data.indexed.inspection import Inspection, Sample, Segment, inspect_data
+from tuning_data.settle import for_inspection, for_model, settle, warnings_of
+from tuning_data.store.disk import write_whole, writing
+
+logger = logging.getLogger(__name__)
 
 _STREAM_SAMPLE = 10_000
 _RUN_CHARS = 600
@@ -27,8 +26,11 @@ _WITHOUT_COLOUR = {"trained": "«{}»", "context": "{}", "cut": "[cut: {}]"}
 
 
 def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: bool, html: Path | None) -> Inspection:
-    config = _sampled(recipe.data, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
-    inspection = inspect_data(setup_for(recipe, config), rows)
+    pipeline = for_model(settle(recipe.data, *tokenizer_and_processor(recipe)), model_config(recipe))
+    for warning in warnings_of(pipeline):
+        logger.warning("%s", warning)
+    pipeline, origins = for_inspection(pipeline, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
+    inspection = inspect_data(pipeline, rows, origins)
     if as_json:
         print(json.dumps(asdict(inspection), indent=2))
     else:
@@ -42,42 +44,6 @@ def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: b
         with writing(html, "--html"):
             write_whole(html, page.encode())
     return inspection
-
-
-def _sampled(config: DataConfig, sample: int | None) -> DataConfig:
-    config = with_foreign_folder(with_registry_names(config))
-    if not config.datasets:  # all that is left of the data is its tokens
-        config = _reading_saved_rows(config)
-    limited = {
-        key: [
-            entry.model_copy(update={"max_samples": min(sample, entry.max_samples or sample)})
-            for entry in getattr(config, key)
-        ]
-        for key in ("datasets", "eval_datasets")
-        if sample
-    }
-    return config.model_copy(update=limited)
-
-
-def _reading_saved_rows(config: DataConfig) -> DataConfig:
-    """The splits of the `tokenized_path` as datasets, with the options under which their rows stay as they are."""
-    folder = Path(str(config.tokenized_path)).expanduser()
-    if not (manifest := read_manifest(folder)):
-        return config.with_keys(datasets=[config.tokenized_path])
-    provenance = manifest.provenance
-    origins = provenance.datasets + provenance.eval_datasets
-
-    def entry(name: str, split: str) -> dict[str, Any]:
-        return {"name": name, "path": str(folder / split), "columns": {"images": None}}
-
-    return config.with_keys(
-        **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing")},
-        max_length=max(origin.options["max_length"] for origin in origins),
-        chat_template=manifest.chat_template,
-        control_tokens="keep",  # any that are left were let through when the folder was made
-        datasets=[entry("train", "train")],
-        eval_datasets=[entry(name, split) for name, split in manifest.splits.items()],
-    )
 
 
 def _print(inspection: Inspection) -> None:
@@ -114,7 +80,7 @@ def _title(sample: Sample) -> str:
     )
 
 
-def _run(run: Run, in_colour: bool) -> tuple[str, str]:
+def _run(run: Segment, in_colour: bool) -> tuple[str, str]:
     text = run.text
     if len(text) > _RUN_CHARS:
         text = f"{text[: _RUN_CHARS // 2]} … {text[-_RUN_CHARS // 2 :]}"

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from tuning_data.compat import is_config_file, load_recipe
-from tuning_data.config import DataConfig
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError
 from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
 
 if TYPE_CHECKING:
-    from tuning_data.build.setup import Setup
     from tuning_data.module import DataModule
+    from tuning_data.pipeline import Pipeline
 
 ADAPTER = "adapter_name_or_path"
 
@@ -133,18 +132,12 @@ def _adapter_with_tokenizer(recipe: Recipe) -> str | None:
     return adapter if isinstance(adapter, str) and Path(adapter, "tokenizer_config.json").is_file() else None
 
 
-def setup_for(recipe: Recipe, config: DataConfig) -> "Setup":
-    """Laid out for the recipe's model from the start, so that no `tokenized_path` is saved on a guess."""
-    from tuning_data.build.setup import Setup
+def data_module(recipe: Recipe) -> tuple["DataModule", "Pipeline"]:
+    """Settled for the recipe's model from the start, so that no `tokenized_path` is saved on a guess."""
+    from tuning_data.module import DataModule, pipeline_in_force
 
-    setup = Setup(config, *tokenizer_and_processor(recipe))
-    return setup.suited_to(model_config(recipe)) if config.stage in ("sft", "ul2") else setup
-
-
-def data_module(setup: "Setup") -> "DataModule":
-    from tuning_data.module import DataModule
-
-    return DataModule(setup.config, setup.tokenizer, setup.processor)
+    data = DataModule(recipe.data, *tokenizer_and_processor(recipe))
+    return data, pipeline_in_force(data, model_config(recipe))
 
 
 def print_report(report: Report, *, as_json: bool = False) -> None:

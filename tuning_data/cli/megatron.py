@@ -11,12 +11,10 @@ import typer
 from tuning_data.errors import ConfigError, printable
 
 if TYPE_CHECKING:
-    from tuning_data.build.megatron import Vocabulary
     from tuning_data.config import DatasetConfig
+    from tuning_data.indexed.megatron_export import DocumentTokenizer
 
 logger = logging.getLogger(__name__)
-
-_PLANNING_KEYS = "eval_size", "deduplicate", "subsample", "num_samples", "repeats"
 
 
 class TokenizerType(StrEnum):
@@ -55,8 +53,8 @@ def megatron(
     merge: Annotated[list[str] | None, typer.Option(help="Prefixes to join into PREFIX.bin and .idx.")] = None,
 ) -> None:
     """Write text as Megatron's .bin and .idx files, or merge such pairs."""
-    from tuning_data.build.megatron import write_pairs
     from tuning_data.config import DatasetConfig
+    from tuning_data.indexed.megatron_export import write_pairs
     from tuning_data.read.sources import Source
     from tuning_data.store import megatron as files
 
@@ -87,9 +85,9 @@ def megatron(
     names = {key: key for key in keys} or {text_field: "text"}
     prefixes = {column: f"{output_prefix}_{name}_document" for column, name in names.items()}
     parts = [part for entry in entries for part in Source.find(entry, download=not hf_streaming).parts()]
-    summary = write_pairs(
+    written = write_pairs(
         parts,
-        _vocabulary(tokenizer_type, tokenizer_model),
+        _tokenizer(tokenizer_type, tokenizer_model),
         prefixes,
         append_eod=append_eod,
         max_documents=max_docs or None,
@@ -97,12 +95,12 @@ def megatron(
         progress=_Progress(log_every),
     )
     for key, prefix in prefixes.items():
-        counts = f"{summary.documents[key]:,} documents, {summary.tokens[key]:,} tokens"
-        print(printable(f"Wrote {prefix}.bin and .idx: {counts}. Rows without text: {summary.without_text[key]:,}."))
-    if summary.bad_lines:
+        counts = f"{written.documents[key]:,} documents, {written.tokens[key]:,} tokens"
+        print(printable(f"Wrote {prefix}.bin and .idx: {counts}. Rows without text: {written.without_text[key]:,}."))
+    if written.bad_rows.count:
         print(
-            f"Skipped {summary.bad_lines:,} bad lines. The first:",
-            *summary.first_bad_lines,
+            f"Skipped {written.bad_rows.count:,} bad lines. The first:",
+            *written.bad_rows.messages,
             sep="\n  ",
             file=sys.stderr,
         )
@@ -122,6 +120,8 @@ def _from_recipe(path: str, overrides: list[str]) -> tuple[list["DatasetConfig"]
     """Its training datasets, and its model."""
     from tuning_data.compat import load_recipe
     from tuning_data.compat.registry import with_registry_names
+    from tuning_data.config import DataConfig, DatasetConfig
+    from tuning_data.config.effects import Affects, keys_that_affect
 
     recipe = load_recipe(path, overrides)
     entries = with_registry_names(recipe.data).resolved()[0]
@@ -129,23 +129,28 @@ def _from_recipe(path: str, overrides: list[str]) -> tuple[list["DatasetConfig"]
         raise ConfigError(
             "This command writes whole files as they are. Remove handlers, weights, limits and `columns`."
         )
-    if unused := [key for key in _PLANNING_KEYS if any(getattr(entry, key) for entry in entries)]:
+    shaping = {
+        *keys_that_affect(DataConfig, Affects.TOKENS, Affects.PLAN),
+        *keys_that_affect(DatasetConfig, Affects.TOKENS, Affects.PLAN),
+    }
+    changed = {key for section in (recipe.data, *recipe.data.datasets) for key in section.changed_keys()}
+    if unused := sorted(changed & shaping - {"stage", "name"}):
         logger.warning("This command writes whole files as they are, whatever these say: %s.", ", ".join(unused))
     return entries, recipe.model.get("model_name_or_path")
 
 
-def _vocabulary(kind: TokenizerType, model: str) -> "Vocabulary":
-    from tuning_data.build.megatron import Vocabulary
+def _tokenizer(kind: TokenizerType, model: str) -> "DocumentTokenizer":
+    from tuning_data.indexed.megatron_export import DocumentTokenizer
 
     if kind != TokenizerType.HUGGING_FACE:
-        return Vocabulary.of_sentencepiece(Path(model), bos=kind == TokenizerType.LLAMA2)
+        return DocumentTokenizer.of_sentencepiece(Path(model), bos=kind == TokenizerType.LLAMA2)
     from transformers import AutoTokenizer
 
     from tuning_data.cli.loading import loading
 
     with loading("tokenizer", model):
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
-    return Vocabulary.of_tokenizer(tokenizer)
+    return DocumentTokenizer.of_tokenizer(tokenizer)
 
 
 class _Progress:

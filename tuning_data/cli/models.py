@@ -10,6 +10,8 @@ import trl
 from peft import PeftConfig, PeftModel, get_peft_model
 from transformers.trainer_utils import align_special_tokens
 
+from tuning_data.adapters.embeddings import embedding_count, grow_embeddings
+from tuning_data.adapters.stock_trainers import StockTrainer
 from tuning_data.cli.loading import (
     ADAPTER,
     hub_options,
@@ -21,14 +23,12 @@ from tuning_data.cli.loading import (
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, show
 from tuning_data.ranks import is_main_process
-from tuning_data.serve.embeddings import embedding_count, grow_embeddings
-from tuning_data.store.files import writing
-from tuning_data.store.saved import is_vacant
+from tuning_data.store.disk import writing
+from tuning_data.store.tokenized_path import is_vacant
 from tuning_data.vocabulary import fit_model
 
 logger = logging.getLogger(__name__)
 
-_WITHOUT_PEFT = "trainer", "seq2seq"  # the trainers that take no `peft_config`
 _MERGE_FIRST = "Run `tuning-data merge {} FOLDER`, and name that folder as the model."
 
 
@@ -39,24 +39,22 @@ def trainable_config(recipe: Recipe) -> Any:
     return config
 
 
-def peft_task(recipe: Recipe, config: Any) -> str:
-    return "SEQ_CLS" if recipe.data.stage == "rm" else "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
-
-
 class ModelSource:
     """The model that a recipe trains. What is wrong with it is refused on creation, before data or weights are read."""
 
-    def __init__(self, recipe: Recipe, config: Any, options: Any, args: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, recipe: Recipe, config: Any, trainer: StockTrainer, options: Any, args: Any, tokenizer: Any
+    ) -> None:
         self._recipe, self._config, self._args, self._tokenizer = recipe, config, args, tokenizer
-        self._task, self._adapter = peft_task(recipe, config), recipe.model.get(ADAPTER)
+        self._trainer, self._adapter = trainer, recipe.model.get(ADAPTER)
         self._options = _loading_options(recipe, options, args)
         self._lora = None if self._adapter else trl.get_peft_config(options)
         if self._adapter:
-            _check_adapter(recipe, self._task, tokenizer)
+            _check_adapter(recipe, trainer, tokenizer)
 
-    def load(self, trainer: str) -> tuple[Any, dict[str, Any]]:
-        """The model, and the arguments that go with it to the trainer of that name."""
-        args, lora = self._args, self._lora
+    def load(self) -> tuple[Any, dict[str, Any]]:
+        """The model, and the arguments that go with it to the trainer."""
+        args, lora, trainer = self._args, self._lora, self._trainer
         if getattr(args, "model_init_kwargs", None) is not None:
             args.model_init_kwargs = None  # they are used here, and trainers object to them beside a loaded model
         if self._adapter:
@@ -64,11 +62,11 @@ class ModelSource:
         model = self._fitted(lora)
         if lora:
             lora.revision = self._options["revision"]
-            return (get_peft_model(model, lora), {}) if trainer in _WITHOUT_PEFT else (model, {"peft_config": lora})
+            return (model, {"peft_config": lora}) if trainer.takes_peft_config else (get_peft_model(model, lora), {})
         # TRL would load a reference model by name, without the new tokens or the revision.
-        if trainer in ("dpo", "kto") and not args.precompute_ref_log_probs:
+        if trainer.has_reference_model and not args.precompute_ref_log_probs:
             return model, {"ref_model": self._fitted(None)}
-        if trainer in ("grpo", "rloo") and args.beta:
+        if trainer.generates and args.beta:
             if embedding_count(model) > self._config.get_text_config().vocab_size:
                 raise ConfigError(
                     "This trainer loads its own reference model, which would lack the new tokens. "
@@ -78,7 +76,7 @@ class ModelSource:
         return model, {}
 
     def _base(self) -> Any:
-        return _load_base(self._recipe, self._config, self._task, self._options)
+        return _load_base(self._recipe, self._config, self._trainer.peft_task, self._options)
 
     def _fitted(self, lora: Any) -> Any:
         model = self._base()
@@ -108,8 +106,8 @@ def _loading_options(recipe: Recipe, options: Any, args: Any) -> dict[str, Any]:
     return keys | more
 
 
-def _load_base(recipe: Recipe, config: Any, task: str, options: dict[str, Any]) -> Any:
-    if task == "SEQ_CLS":
+def _load_base(recipe: Recipe, config: Any, peft_task: str, options: dict[str, Any]) -> Any:
+    if peft_task == "SEQ_CLS":
         kind, options = transformers.AutoModelForSequenceClassification, options | {"num_labels": 1}
     elif getattr(config, "vision_config", None) is not None:
         kind = transformers.AutoModelForImageTextToText
@@ -119,7 +117,7 @@ def _load_base(recipe: Recipe, config: Any, task: str, options: dict[str, Any]) 
         return kind.from_pretrained(recipe.model["model_name_or_path"], **options)
 
 
-def _check_adapter(recipe: Recipe, task: str, tokenizer: Any) -> None:
+def _check_adapter(recipe: Recipe, trainer: StockTrainer, tokenizer: Any) -> None:
     """Whether this recipe can go on training its adapter."""
     adapter = recipe.model[ADAPTER]
     if not isinstance(adapter, str):
@@ -127,9 +125,9 @@ def _check_adapter(recipe: Recipe, task: str, tokenizer: Any) -> None:
             f"One adapter can be trained further, and {show(adapter)} are to be merged into the model first. "
             + _MERGE_FIRST.format("ADAPTER")
         )
-    if (own := _task_of(adapter)) != task:
+    if (own := _peft_task_of(adapter)) != trainer.peft_task:
         raise ConfigError(
-            f"The adapter {adapter} is for {own}, and stage {recipe.data.stage} trains {task}. "
+            f"The adapter {adapter} is for {own}, and {trainer.name} trains {trainer.peft_task}. "
             + _MERGE_FIRST.format(adapter)
         )
     if len(tokenizer) > len(tokenizer_and_processor(_model_alone(recipe.model))[0]):
@@ -149,7 +147,7 @@ def _with_adapter(model: Any, adapter: str, vocabulary_size: int) -> Any:
             raise ValueError(f"it does not fit {model.name_or_path} ({' '.join(str(error).split())[:200]})") from error
 
 
-def _task_of(adapter: str) -> str:
+def _peft_task_of(adapter: str) -> str:
     with loading("adapter", adapter):
         config = PeftConfig.from_pretrained(adapter)
     if config.is_prompt_learning:
@@ -171,7 +169,7 @@ def merge_adapter(model_keys: dict[str, Any], folder: Path) -> None:
         raise ConfigError(f"{folder} exists and is left alone. Name a new folder.")
     tokenizer, processor = tokenizer_and_processor(recipe)
     options = {"dtype": recipe.model["dtype"], **hub_options(recipe)}
-    base = _load_base(recipe, trainable_config(recipe), _task_of(adapter), options)
+    base = _load_base(recipe, trainable_config(recipe), _peft_task_of(adapter), options)
     model = _with_adapter(base, adapter, len(tokenizer)).merge_and_unload()
     # A reward model reads its score at the last token before the padding, and converters read the EOS from here.
     align_special_tokens(model, tokenizer)

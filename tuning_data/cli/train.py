@@ -14,52 +14,41 @@ import transformers
 import trl
 from pydantic import TypeAdapter, ValidationError
 
+from tuning_data.adapters.stock_trainers import TRAINERS, StockTrainer, refuse_other_model, refuse_unsupported
 from tuning_data.cli import models
 from tuning_data.cli.checkpoints import checkpoint_to_resume, has_finished, load_without_training
-from tuning_data.cli.loading import ADAPTER, data_module, print_report, setup_for
+from tuning_data.cli.loading import ADAPTER, data_module, print_report
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, TuningDataError, show, suggest
 from tuning_data.module import DataModule
 from tuning_data.ranks import is_main_process
+from tuning_data.tasks.task import Task
 
 logger = logging.getLogger(__name__)
-
-# The module, the trainer and its arguments.
-_TRAINERS = {
-    "sft": ("trl", "SFTTrainer", "SFTConfig"),
-    "trainer": ("transformers", "Trainer", "TrainingArguments"),
-    "seq2seq": ("transformers", "Seq2SeqTrainer", "Seq2SeqTrainingArguments"),
-    "reward": ("trl", "RewardTrainer", "RewardConfig"),
-    "dpo": ("trl", "DPOTrainer", "DPOConfig"),
-    "orpo": ("trl.experimental.orpo", "ORPOTrainer", "ORPOConfig"),
-    "cpo": ("trl.experimental.cpo", "CPOTrainer", "CPOConfig"),
-    "kto": ("trl", "KTOTrainer", "KTOConfig"),
-    "grpo": ("trl", "GRPOTrainer", "GRPOConfig"),
-    "rloo": ("trl", "RLOOTrainer", "RLOOConfig"),
-}
-# A stage's first is its default.
-_OF_STAGE = {"rm": ["reward"], "dpo": ["dpo", "orpo", "cpo"], "kto": ["kto"], "prompt": ["grpo", "rloo"]}
 
 
 def run_training(recipe: Recipe, modules: list[ModuleType]) -> None:
     config = models.trainable_config(recipe)
-    key = _trainer_key(recipe, config)
-    module, trainer_name, arguments_name = _TRAINERS[key]
-    library = import_module(module)
+    data, pipeline = data_module(recipe)
+    refuse_other_model(pipeline, config)
+    stock = _chosen_trainer(recipe, pipeline.task)
+    library = import_module(stock.module)
     model_keys = {name: value for name, value in recipe.model.items() if name not in ("trust_remote_code", ADAPTER)}
-    options = _build(trl.ModelConfig, {"lora_task_type": models.peft_task(recipe, config)} | model_keys, "model")
-    rewards = {"reward_funcs": _reward_functions(recipe, modules)} if recipe.data.stage == "prompt" else {}
+    options = _build(trl.ModelConfig, {"lora_task_type": stock.peft_task} | model_keys, "model")
+    rewards = {"reward_funcs": _reward_functions(recipe, modules)} if stock.generates else {}
+    if recipe.reward_functions and not rewards and is_main_process():
+        logger.warning("`reward_functions` has no effect outside stage prompt.")
     # The arguments come before the data and the model, as they start the process group.
-    args = _build(getattr(library, arguments_name), _defaults(recipe.training) | recipe.training, "training")
+    args = _build(getattr(library, stock.arguments), _defaults(recipe.training) | recipe.training, "training")
+    refuse_unsupported(pipeline, args)
     checkpoint = checkpoint_to_resume(args)
     transformers.set_seed(args.seed)
 
-    setup = setup_for(recipe, recipe.data)
-    source = models.ModelSource(recipe, config, options, args, setup.tokenizer)
-    data = data_module(setup).prepare()
-    with _refusals(trainer_name):
-        model, extras = source.load(key)
-        trainer = getattr(library, trainer_name)(**data.trainer_kwargs(model, args), **extras, **rewards)
+    source = models.ModelSource(recipe, config, stock, options, args, pipeline.tokenizer)
+    data.prepare()
+    with _refusals(stock.name):
+        model, extras = source.load()
+        trainer = getattr(library, stock.name)(**data.trainer_kwargs(model, args), **extras, **rewards)
     _do_what_is_left(trainer, data, checkpoint)
     trainer.accelerator.end_training()
 
@@ -104,13 +93,14 @@ def _save_and_evaluate(trainer: Any, data: DataModule) -> None:
     trainer.accelerator.print(f"Saved the model to {trainer.args.output_dir}.")
 
 
-def _trainer_key(recipe: Recipe, config: Any) -> str:
-    choices = _OF_STAGE.get(recipe.data.stage, ["seq2seq"] if config.is_encoder_decoder else ["sft", "trainer"])
-    if recipe.trainer and recipe.trainer.lower() not in choices:
+def _chosen_trainer(recipe: Recipe, task: Task) -> StockTrainer:
+    name = (recipe.trainer or task.trainers[0]).lower()
+    if name not in task.trainers:
         raise ConfigError(
-            f"trainer: {show(recipe.trainer)} does not serve this stage and model. Choose from: {', '.join(choices)}."
+            f"trainer: {show(recipe.trainer)} does not fit this stage and model. "
+            f"Choose from: {', '.join(task.trainers)}."
         )
-    return (recipe.trainer or choices[0]).lower()
+    return TRAINERS[name]
 
 
 def _defaults(training: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from tuning_data.plan.denoisers import Task
-from tuning_data.plan.sample import scramble
+from tuning_data.plan.denoisers import Objective
+from tuning_data.plan.seeds import scramble
 from tuning_data.store.ragged import offsets_of, ranges
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -24,20 +24,22 @@ def uniform(keys: np.ndarray, count: int = 1) -> np.ndarray:
     return (random_bits(keys, count) >> np.uint64(11)) / 2**53
 
 
-def masked_share(task: Task, keys: np.ndarray) -> np.ndarray:
-    low, high = task.rate_range
-    if task.denoiser.pivot == "normal":  # cut at two deviations
+def masked_share(objective: Objective, keys: np.ndarray) -> np.ndarray:
+    low, high = objective.rate_range
+    if objective.denoiser.pivot == "normal":  # cut at two deviations
         first, second = uniform(keys, 2).T
         deviations = np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
-        return np.clip(task.denoiser.rate + deviations * (high - low) / 4, low, high)
+        return np.clip(objective.denoiser.rate + deviations * (high - low) / 4, low, high)
     return low + (high - low) * uniform(keys)[:, 0]
 
 
-def span_runs(task: Task, keys: np.ndarray, lengths: np.ndarray, masked: np.ndarray, spans: np.ndarray) -> np.ndarray:
+def span_runs(
+    objective: Objective, keys: np.ndarray, lengths: np.ndarray, masked: np.ndarray, spans: np.ndarray
+) -> np.ndarray:
     """Each row's run lengths, end to end: kept, masked, kept ... masked, kept. The first and last may be empty."""
-    if task.denoiser.kind == "s":
+    if objective.denoiser.kind == "s":
         return np.stack([lengths - masked, masked, np.zeros_like(masked)], axis=1).ravel()
-    draw = _partition if task.denoiser.spans == "partition" else partial(_drawn_lengths, task)
+    draw = _partition if objective.denoiser.spans == "partition" else partial(_drawn_lengths, objective)
     gaps = _partition(subkeys(keys, 0), lengths - masked + 2, spans + 1)
     firsts = offsets_of(spans + 1)
     gaps[firsts[:-1]] -= 1
@@ -58,14 +60,14 @@ def _partition(keys: np.ndarray, totals: np.ndarray, parts: np.ndarray) -> np.nd
     return np.diff(np.flatnonzero(is_end[columns < totals[:, None]]), prepend=-1)
 
 
-def _drawn_lengths(task: Task, keys: np.ndarray, totals: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    """Lengths from the task's distribution, then nudged within their bounds until they add up to each total."""
+def _drawn_lengths(objective: Objective, keys: np.ndarray, totals: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Lengths from the objective's distribution, then nudged within their bounds until they add up to each total."""
     is_used = np.arange(parts.max()) < parts[:, None]
-    chosen = np.searchsorted(task.cumulative_chances[:-1], uniform(keys, is_used.shape[1]), "right")
-    lengths = task.span_lengths[chosen] * is_used
+    chosen = np.searchsorted(objective.cumulative_chances[:-1], uniform(keys, is_used.shape[1]), "right")
+    lengths = objective.span_lengths[chosen] * is_used
     missing = (totals - lengths.sum(axis=1))[:, None]
-    shortest = np.minimum(task.min_span, totals // parts)[:, None]
-    longest = np.maximum(np.minimum(task.max_span, totals), -(-totals // parts))[:, None]
+    shortest = np.minimum(objective.min_span, totals // parts)[:, None]
+    longest = np.maximum(np.minimum(objective.max_span, totals), -(-totals // parts))[:, None]
     room = np.cumsum(np.where(missing > 0, longest - lengths, lengths - shortest) * is_used, axis=1)
     nudges = np.diff(room * np.abs(missing) // np.maximum(room[:, -1:], 1), axis=1, prepend=0)
     return (lengths + np.sign(missing) * nudges)[is_used]

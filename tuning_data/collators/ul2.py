@@ -10,8 +10,8 @@ from tuning_data.collators._rows import Row, padded, padded_inputs
 from tuning_data.config import UL2Config
 from tuning_data.encode.sentinels import DenoisingTokens
 from tuning_data.errors import DataError
-from tuning_data.plan.denoisers import Limits, Mixture, Task
-from tuning_data.plan.sample import scramble
+from tuning_data.plan.denoisers import Limits, Mixture, Objective
+from tuning_data.plan.seeds import scramble
 from tuning_data.store.block import IGNORE
 from tuning_data.store.ragged import Ragged, offsets_of, ranges, sums
 
@@ -59,7 +59,7 @@ class UL2Collator:
         kinds = self._kinds(rows, keys, texts.lengths)
         inputs, targets = self._corrupt(texts, self._mask(texts, keys, kinds), keys)
         eos = [self._eos]
-        prefixes = [self._mixture.tasks[kind].prefix for kind in kinds.tolist()]
+        prefixes = [self._mixture.objectives[kind].prefix for kind in kinds.tolist()]
         sources = [np.concatenate([prefix, inputs[row], eos]).astype(np.int64) for row, prefix in enumerate(prefixes)]
         labels = [np.concatenate([targets[row], eos]) for row in range(len(rows))]
         if not self._encoder_decoder:
@@ -80,7 +80,10 @@ class UL2Collator:
             return np.array([int(row["denoiser"]) for row in rows])
         mixture = self._mixture
         chances = np.cumsum(
-            [task.fits(lengths, mixture.limits) * weight for task, weight in zip(mixture.tasks, mixture.weights)],
+            [
+                objective.fits(lengths, mixture.limits) * weight
+                for objective, weight in zip(mixture.objectives, mixture.weights)
+            ],
             axis=0,
         )
         if not chances[-1].all():
@@ -94,12 +97,14 @@ class UL2Collator:
         mask = np.empty(len(texts.values), bool)
         for kind in set(kinds.tolist()):
             rows = np.flatnonzero(kinds == kind)
-            task, lengths = self._mixture.tasks[kind], texts.lengths[rows]
-            wanted = lengths * masked_share(task, subkeys(keys[rows], 11))
+            objective, lengths = self._mixture.objectives[kind], texts.lengths[rows]
+            wanted = lengths * masked_share(objective, subkeys(keys[rows], 11))
             for attempt in range(_ATTEMPTS):
                 tokens = ranges(texts.offsets[rows], lengths)
                 own = Ragged(texts.values[tokens], offsets_of(lengths))
-                mask[tokens], correction = self._attempt(task, own, subkeys(keys[rows], 20 + attempt), wanted, attempt)
+                mask[tokens], correction = self._attempt(
+                    objective, own, subkeys(keys[rows], 20 + attempt), wanted, attempt
+                )
                 again = correction != 0
                 rows, lengths, wanted = rows[again], lengths[again], (wanted + correction)[again]
                 if not len(rows):
@@ -107,16 +112,16 @@ class UL2Collator:
         return mask
 
     def _attempt(
-        self, task: Task, texts: Ragged, keys: np.ndarray, wanted: np.ndarray, attempt: int
+        self, objective: Objective, texts: Ragged, keys: np.ndarray, wanted: np.ndarray, attempt: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """A mask, and for each row that it does not suit, how many more tokens to mask when trying again."""
         lengths, limits = texts.lengths, self._mixture.limits
-        masked, spans = task.counts(lengths, wanted)
+        masked, spans = objective.counts(lengths, wanted)
         # Each span costs a sentinel on both sides, so later attempts make room by having fewer.
         spans = np.maximum(
             np.minimum(spans, limits.sentinels) * (_SHRINKING - min(attempt, _SHRINKING)) // _SHRINKING, 1
         )
-        runs = span_runs(task, keys, lengths, masked, spans)
+        runs = span_runs(objective, keys, lengths, masked, spans)
         mask = np.repeat(ranges(np.zeros_like(spans), 2 * spans + 1) % 2 == 1, runs)
         if self._starts_word is None and self._never_masked is None:
             return mask, np.zeros(len(texts))
@@ -128,7 +133,7 @@ class UL2Collator:
             mask &= texts.values != self._never_masked
         mask &= _span_numbers(mask, texts)[1] < limits.sentinels
         masked, spans = sums(mask, texts.offsets), sums(_span_numbers(mask, texts)[0], texts.offsets)
-        long_input, long_target = task.excess(lengths, masked, spans, limits)
+        long_input, long_target = objective.excess(lengths, masked, spans, limits)
         return mask, np.where(long_target > 0, -long_target, np.maximum(long_input, spans == 0))
 
     def _corrupt(self, texts: Ragged, mask: np.ndarray, keys: np.ndarray) -> tuple[Ragged, Ragged]:

@@ -72,13 +72,13 @@ class Keys:
             self.take(key, object)
 
     def only(self, **harmless: Any) -> None:
-        """For keys that we can honour at one value alone."""
+        """For keys that we support at one value alone."""
         for key, value in harmless.items():
             if (given := self.take(key, object, value)) != value and (given or value is not None):
                 self.refuse(key, f"Remove it{'' if value is None else f', or set it to {json.dumps(value)}'}.")
 
     def refuse(self, what: str, remedy: str) -> NoReturn:
-        raise ConfigError(f"{self.place}: `{what}` cannot be honoured. {remedy}")
+        raise ConfigError(f"{self.place}: `{what}` is not supported. {remedy}")
 
     def put(self, key: str, value: Any) -> None:
         self._keys[key] = value
@@ -97,6 +97,8 @@ class Keys:
 
 @dataclass
 class Draft:
+    """The recipe that an importer fills in, and its notes on where that differs from the original."""
+
     folder: Path
     model: dict[str, Any] = field(default_factory=dict)
     tokenizer: dict[str, Any] = field(default_factory=dict)

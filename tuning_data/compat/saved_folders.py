@@ -7,15 +7,17 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tuning_data.config import DataConfig
+from tuning_data.config.effects import Affects, keys_that_affect
 from tuning_data.errors import DataError
-from tuning_data.store.saved import MANIFEST_NAME
+from tuning_data.store import datasets_folder
+from tuning_data.store.tokenized_path import MANIFEST_NAME
 
 logger = logging.getLogger(__name__)
 
-_SERVING_KEYS = {
-    *("streaming", "buffer_size", "batch_tokens", "seed", "num_workers", "cache_dir", "on_bad_row", "chat_template"),
-}
-_STAGE_MARKS = {"chosen_input_ids": "rm", "kto_tags": "kto", "labels": "sft"}
+# The keys that still apply to rows which are served as they are. The seed shuffles them, and the template is saved.
+_KEPT_KEYS = {*keys_that_affect(DataConfig, Affects.SERVING, Affects.MACHINE), "seed", "chat_template"}
+_KEPT_KEYS -= {"tokenized_path", "trust_remote_code"}  # the folder becomes `datasets`, and holds no code
+_STAGE_OF_COLUMN = {"chosen_input_ids": "rm", "kto_tags": "kto", "labels": "sft"}
 _EVAL_SPLITS = ("validation", "eval_dataset")
 
 
@@ -31,7 +33,7 @@ def with_foreign_folder(config: DataConfig) -> DataConfig:
         raise DataError(
             f"{folder} was written by another tool, and is never overwritten. Choose another `tokenized_path`."
         )
-    stage = next((stage for column, stage in _STAGE_MARKS.items() if column in columns), "pt")
+    stage = next((stage for column, stage in _STAGE_OF_COLUMN.items() if column in columns), "pt")
     fitting = ("pt", "sft") if stage == "pt" else (stage,)
     if stage == "kto" or ("stage" in config.model_fields_set and config.stage not in fitting):
         raise DataError(
@@ -47,7 +49,7 @@ def with_foreign_folder(config: DataConfig) -> DataConfig:
         name = split.removeprefix("validation_") or "train"
         return {"path": str(folder / split), "name": name}
 
-    keys: dict[str, Any] = {key: getattr(config, key) for key in config.model_fields_set & _SERVING_KEYS}
+    keys: dict[str, Any] = {key: getattr(config, key) for key in config.model_fields_set & _KEPT_KEYS}
     keys |= {
         "stage": stage,
         "max_length": max(longest, 2),
@@ -56,7 +58,7 @@ def with_foreign_folder(config: DataConfig) -> DataConfig:
     keys["eval_datasets"] = [entry(split) for split in splits if split.startswith(_EVAL_SPLITS)]
     if not keys["eval_datasets"]:
         keys["eval_size"] = config.eval_size
-    unused = config.model_fields_set - {"tokenized_path", "stage"} - _SERVING_KEYS - ({"eval_size"} & keys.keys())
+    unused = config.model_fields_set - {"tokenized_path", "stage"} - _KEPT_KEYS - ({"eval_size"} & keys.keys())
     logger.warning(
         "Opening %s, which another tool wrote. Its tokenizer cannot be verified, "
         "and its rows are served as they are%s.",
@@ -67,7 +69,7 @@ def with_foreign_folder(config: DataConfig) -> DataConfig:
 
 
 def _splits(folder: Path) -> dict[str, Any]:
-    if not ((folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()):
+    if not (datasets_folder.has_splits(folder) or datasets_folder.is_split(folder)):
         return {}
     from datasets import load_from_disk
 

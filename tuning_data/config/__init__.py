@@ -1,6 +1,6 @@
 """Recipes as checked objects. `docs/recipe.md` describes every key."""
 
-from tuning_data.config.data import DataConfig, Stage, StopRule
+from tuning_data.config.data import DataConfig, MixUnit, StopRule
 from tuning_data.config.dataset import COLUMN_ALIASES, COLUMNS, MESSAGE_KEYS, DatasetConfig, FileType
 from tuning_data.config.ul2 import Denoiser, UL2Config
 
@@ -12,7 +12,7 @@ __all__ = [
     "DatasetConfig",
     "Denoiser",
     "FileType",
-    "Stage",
+    "MixUnit",
     "StopRule",
     "UL2Config",
 ]

@@ -2,19 +2,24 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from tuning_data.config.checks import refusals
 from tuning_data.config.dataset import DatasetConfig, SharedOptions
+from tuning_data.config.effects import IS_A_NAME, Affects
 from tuning_data.config.section import PathText, listed
+from tuning_data.config.stages import SPELLINGS, STAGES, stage_spelt, support_of
 from tuning_data.config.ul2 import UL2Config
-from tuning_data.errors import show
 
-Stage = Literal["pt", "sft", "rm", "dpo", "kto", "prompt", "ul2"]
+if TYPE_CHECKING:  # a type checker cannot read the table
+    Stage = str
+else:
+    Stage = Literal[STAGES]
+MixUnit = Literal["rows", "tokens", "trained_tokens"]
 StopRule = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
 
 
@@ -48,34 +53,34 @@ Datasets = Annotated[
 class DataConfig(SharedOptions):
     """What to read and how to turn it into batches."""
 
-    stage: Stage = "sft"
-    datasets: Datasets = []
-    eval_datasets: Datasets = []
-    dataset_dir: PathText | None = None
-    merge_eval: bool = False
-    encoder_decoder: bool | None = None
-    packing: bool | None = None
-    pack_documents: Literal["join", "best_fit"] = "join"
-    isolate_documents: bool = True
-    bos_every_row: bool = False
-    overlap: NonNegativeInt = 0
-    ul2: UL2Config = UL2Config()
-    batch_tokens: PositiveInt | None = None
-    mix: Literal["concat", "interleave"] | None = None
-    mix_by: Literal["rows", "tokens", "trained_tokens"] = "rows"
-    stop: StopRule = "first_exhausted"
-    streaming: bool = False
-    buffer_size: PositiveInt = 16384
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 42
-    num_workers: NonNegativeInt | None = None
-    executor: Literal["local", "ray"] = "local"
-    cache_dir: PathText | None = None
-    tokenized_path: Annotated[PathText, Field(min_length=1)] | None = None
-    rebuild: bool = False
+    stage: Annotated[Stage, Affects.TOKENS] = "sft"
+    datasets: Annotated[Datasets, Affects.SOURCE, IS_A_NAME] = []
+    eval_datasets: Annotated[Datasets, Affects.SOURCE, IS_A_NAME] = []
+    dataset_dir: Annotated[PathText | None, Affects.SOURCE, IS_A_NAME] = None
+    merge_eval: Annotated[bool, Affects.PLAN] = False
+    encoder_decoder: Annotated[bool | None, Affects.TOKENS] = None
+    packing: Annotated[bool | None, Affects.PLAN] = None
+    pack_documents: Annotated[Literal["join", "best_fit"], Affects.PLAN] = "join"
+    isolate_documents: Annotated[bool, Affects.PLAN] = True
+    bos_every_row: Annotated[bool, Affects.PLAN] = False
+    overlap: Annotated[NonNegativeInt, Affects.PLAN] = 0
+    ul2: Annotated[UL2Config, Affects.PLAN] = UL2Config()
+    batch_tokens: Annotated[PositiveInt | None, Affects.SERVING] = None
+    mix: Annotated[Literal["concat", "interleave"] | None, Affects.PLAN] = None
+    mix_by: Annotated[MixUnit, Affects.PLAN] = "rows"
+    stop: Annotated[StopRule, Affects.PLAN] = "first_exhausted"
+    streaming: Annotated[bool, Affects.SERVING] = False
+    buffer_size: Annotated[PositiveInt, Affects.SERVING] = 16384
+    seed: Annotated[int, Field(ge=0, lt=2**63), Affects.PLAN] = 42
+    num_workers: Annotated[NonNegativeInt | None, Affects.MACHINE] = None
+    executor: Annotated[Literal["local", "ray"], Affects.MACHINE] = "local"
+    cache_dir: Annotated[PathText | None, Affects.MACHINE] = None
+    tokenized_path: Annotated[Annotated[PathText, Field(min_length=1)] | None, Affects.MACHINE] = None
+    rebuild: Annotated[bool, Affects.MACHINE] = False
 
     @property
     def packs(self) -> bool:
-        return self.stage in ("pt", "ul2") if self.packing is None else self.packing
+        return support_of(self.stage).packs_by_default if self.packing is None else self.packing
 
     @property
     def interleaves(self) -> bool:
@@ -95,80 +100,16 @@ class DataConfig(SharedOptions):
         held_out = [entry.model_copy(update={"eval_size": None}) for entry in resolved[len(self.datasets) :]]
         return resolved[: len(self.datasets)], held_out
 
-    @field_validator("stage", mode="before", json_schema_input_type=Literal[Stage, "ppo", "grpo", "rloo"])
+    @field_validator("stage", mode="before", json_schema_input_type=Literal[SPELLINGS])
     @classmethod
     def _stage_spellings(cls, stage: Any) -> Any:
-        return "prompt" if stage in ("ppo", "grpo", "rloo") else stage
+        return stage_spelt(stage)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for holds, problem in self._rules():
-            if not holds:
-                raise ValueError(problem)
+        if refusal := next(refusals(self), None):
+            raise ValueError(refusal)
         return self
-
-    def _rules(self) -> list[tuple[object, str]]:
-        train, evaluation = self.resolved()
-        everything = train + evaluation
-        ((name, uses),) = Counter(entry.name for entry in everything).most_common(1) or [("", 1)]
-        shortest = min((entry.max_length for entry in everything), default=self.max_length)
-        longest = max((entry.max_length for entry in train), default=0)
-        shapes_documents = self.overlap or self.bos_every_row or not self.isolate_documents
-        return [
-            (self.datasets or self.tokenized_path, "Give `datasets`, or the `tokenized_path` of an earlier run."),
-            (uses == 1, f"Two datasets are named {show(name)}. Give each its own `name`."),
-            (
-                self.interleaves or all(entry.weight is None for entry in train),
-                "`weight` has no effect with `mix: concat`. Remove one of them.",
-            ),
-            (
-                all(entry.weight is None and not entry.eval_size for entry in self.eval_datasets),
-                "`weight` and `eval_size` have no meaning under `eval_datasets`. Remove them.",
-            ),
-            (
-                all(entry.response_template or not entry.instruction_template for entry in everything),
-                "`instruction_template` needs a `response_template`.",
-            ),
-            (
-                not self.packs or self.stage in ("pt", "sft", "ul2"),
-                f"Rows of stage {self.stage} cannot be packed. Remove `packing`.",
-            ),
-            (
-                not self.batch_tokens or (self.stage in ("pt", "sft") and not self.streaming),
-                "`batch_tokens` serves the stages pt and sft without `streaming`. Remove it, or use `packing`.",
-            ),
-            (
-                not self.batch_tokens or self.batch_tokens >= longest,
-                f"`batch_tokens` must hold the longest row. Raise it to {longest}, or lower `max_length`.",
-            ),
-            (
-                not shapes_documents or self.stage == "pt",
-                "`overlap`, `bos_every_row` and `isolate_documents` serve stage pt only. Remove them.",
-            ),
-            (
-                not any(entry.num_samples and entry.repeats for entry in everything),
-                "`num_samples` and `repeats` both set a dataset's size. Remove one.",
-            ),
-            (
-                self.stage == "sft" or not any(entry.response_template for entry in everything),
-                "`response_template` masks text in stage sft only. Change `stage`, or remove it.",
-            ),
-            (self.ul2 == UL2Config() or self.stage == "ul2", "The `ul2` options serve stage ul2 only. Remove them."),
-            (
-                not self.encoder_decoder or self.stage in ("sft", "ul2"),
-                f"Stage {self.stage} has no layout for encoder-decoder models. Use sft or ul2.",
-            ),
-            (
-                not self.streaming
-                or self.tokenized_path
-                or not any(entry.num_samples or entry.repeats or entry.deduplicate for entry in train),
-                "A stream cannot honour `num_samples`, `repeats` or `deduplicate`. Remove them, or `streaming`.",
-            ),
-            (
-                self.overlap + self.bos_every_row < shortest,
-                f"`overlap` leaves no room for new tokens in a row of {shortest}. Lower it.",
-            ),
-        ]
 
 
 def _default_name(entry: DatasetConfig) -> str:

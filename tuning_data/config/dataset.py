@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, StrictBool, field_validator, model_serializer
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_serializer
 from pydantic.json_schema import SkipJsonSchema
 
+from tuning_data.config.effects import IS_A_NAME, Affects
 from tuning_data.config.section import PathText, Section, listed
 from tuning_data.errors import show, suggest
 
@@ -15,6 +16,9 @@ Format = Literal[
     "auto", "text", "messages", "sharegpt", "alpaca", "prompt_completion", "segments", "pretokenized", "preference"
 ]
 FileType = Literal["json", "csv", "text", "parquet", "arrow"]
+Handlers = Annotated[list[str | dict[str, Any] | SkipJsonSchema[Callable[..., Any]]], BeforeValidator(listed)]
+NonEmptyText = Annotated[str, Field(min_length=1)]
+Paths = Annotated[list[PathText], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
 # The names that `chat_template` takes.
 CHATML, OWN_OR_CHATML = "chatml", "own_or_chatml"
@@ -44,22 +48,22 @@ COLUMN_ALIASES = {
 class SharedOptions(Section):
     """Options that hold for every dataset, unless a dataset sets its own."""
 
-    max_length: Annotated[int, Field(ge=2, lt=2**31)] = 2048
-    overflow: Literal["truncate", "drop", "error"] = "truncate"
-    train_on: Literal["assistant", "last", "all"] = "assistant"
-    chat_template: PathText | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    default_system: str | None = None
-    reasoning: Literal["keep", "drop"] = "keep"
-    control_tokens: Literal["text", "keep"] = "text"
-    response_template: Annotated[str, Field(min_length=1)] | None = None
-    instruction_template: Annotated[str, Field(min_length=1)] | None = None
-    eval_size: float | None = None
-    deduplicate: bool = False
-    on_bad_row: Literal["error", "skip"] = "error"
-    encoding: str = "utf-8"
-    media_dir: PathText | None = None
-    trust_remote_code: StrictBool = False
+    max_length: Annotated[int, Field(ge=2, lt=2**31), Affects.PLAN] = 2048
+    overflow: Annotated[Literal["truncate", "drop", "error"], Affects.PLAN] = "truncate"
+    train_on: Annotated[Literal["assistant", "last", "all"], Affects.TOKENS] = "assistant"
+    chat_template: Annotated[PathText | None, Affects.TOKENS, IS_A_NAME] = None
+    chat_template_kwargs: Annotated[dict[str, Any], Affects.TOKENS] = {}
+    default_system: Annotated[str | None, Affects.TOKENS] = None
+    reasoning: Annotated[Literal["keep", "drop"], Affects.TOKENS] = "keep"
+    control_tokens: Annotated[Literal["text", "keep"], Affects.TOKENS] = "text"
+    response_template: Annotated[NonEmptyText | None, Affects.TOKENS] = None
+    instruction_template: Annotated[NonEmptyText | None, Affects.TOKENS] = None
+    eval_size: Annotated[float | None, Affects.PLAN] = None
+    deduplicate: Annotated[bool, Affects.PLAN] = False
+    on_bad_row: Annotated[Literal["error", "skip"], Affects.SERVING] = "error"
+    encoding: Annotated[str, Affects.SOURCE] = "utf-8"
+    media_dir: Annotated[PathText | None, Affects.TOKENS, IS_A_NAME] = None
+    trust_remote_code: Annotated[StrictBool, Affects.MACHINE] = False
 
     @field_validator("eval_size")
     @classmethod
@@ -81,29 +85,29 @@ class SharedOptions(Section):
 class DatasetConfig(SharedOptions):
     """One entry of `datasets` or `eval_datasets`."""
 
-    path: Any
-    name: str | None = None
-    format: Format = "auto"
-    columns: dict[str, str | None] = {}
-    roles: dict[str, str] = {}
-    handlers: Annotated[list[str | dict[str, Any] | SkipJsonSchema[Callable[..., Any]]], BeforeValidator(listed)] = []
-    weight: Annotated[float, Field(gt=0)] | None = None
-    max_samples: PositiveInt | None = None
-    num_samples: PositiveInt | None = None
-    repeats: Annotated[float, Field(gt=0)] | None = None
-    subsample: Annotated[float, Field(gt=0, le=1)] | None = None
-    subsample_by: Literal["documents", "rows"] = "documents"
-    file_type: FileType | None = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    quoted: bool = True
-    document: Literal["line", "paragraph", "file"] | None = None
-    hub: Literal["huggingface", "modelscope"] | None = None
-    subset: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    data_dir: str | None = None
-    data_files: Annotated[list[PathText], BeforeValidator(listed, json_schema_input_type=str | list[str])] | None = None
-    token: str | None = Field(default=None, repr=False)
+    path: Annotated[Any, Affects.SOURCE, IS_A_NAME]
+    name: Annotated[str | None, Affects.PLAN, IS_A_NAME] = None
+    format: Annotated[Format, Affects.TOKENS] = "auto"
+    columns: Annotated[dict[str, str | None], Affects.TOKENS] = {}
+    roles: Annotated[dict[str, str], Affects.TOKENS] = {}
+    handlers: Annotated[Handlers, Affects.TOKENS, IS_A_NAME] = []
+    weight: Annotated[PositiveFloat | None, Affects.PLAN] = None
+    max_samples: Annotated[PositiveInt | None, Affects.PLAN] = None
+    num_samples: Annotated[PositiveInt | None, Affects.PLAN] = None
+    repeats: Annotated[PositiveFloat | None, Affects.PLAN] = None
+    subsample: Annotated[Annotated[float, Field(gt=0, le=1)] | None, Affects.PLAN] = None
+    subsample_by: Annotated[Literal["documents", "rows"], Affects.PLAN] = "documents"
+    file_type: Annotated[FileType | None, Affects.SOURCE] = None
+    delimiter: Annotated[Annotated[str, Field(min_length=1, max_length=1)] | None, Affects.SOURCE] = None
+    quoted: Annotated[bool, Affects.SOURCE] = True
+    document: Annotated[Literal["line", "paragraph", "file"] | None, Affects.SOURCE] = None
+    hub: Annotated[Literal["huggingface", "modelscope"] | None, Affects.SOURCE] = None
+    subset: Annotated[str | None, Affects.SOURCE] = None
+    split: Annotated[str | None, Affects.SOURCE] = None
+    revision: Annotated[str | None, Affects.SOURCE] = None
+    data_dir: Annotated[str | None, Affects.SOURCE] = None
+    data_files: Annotated[Paths | None, Affects.SOURCE] = None
+    token: Annotated[str | None, Affects.MACHINE] = Field(default=None, repr=False)
 
     @property
     def paths(self) -> list[str]:

@@ -75,7 +75,7 @@ def read_keys(path: str | os.PathLike[str]) -> dict[str, Any]:
         mark = getattr(error, "problem_mark", None)
         place = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or error
-        raise ConfigError(f"{place}: {problem}. Mend the syntax, indent with spaces, and save as UTF-8.") from None
+        raise ConfigError(f"{place}: {problem}. Fix the syntax, indent with spaces, and save as UTF-8.") from None
     if not isinstance(keys, dict):
         raise ConfigError(f"{path} must hold keys and values, such as `data:`, but holds {show(keys)}.")
     return {str(key): value for key, value in keys.items()}

@@ -33,6 +33,12 @@ class Section(BaseModel):
         """A checked copy, which still knows which keys were given."""
         return type(self)(**{key: getattr(self, key) for key in self.model_fields_set} | keys)
 
+    def changed_keys(self) -> list[str]:
+        """The optional keys that differ from their defaults. `false` and 0 equal a default of null."""
+        optional = {key: field.default for key, field in type(self).model_fields.items() if not field.is_required()}
+        values = ((key, getattr(self, key), default) for key, default in optional.items())
+        return [key for key, value, default in values if (value if default is None else value != default)]
+
     @model_validator(mode="wrap")
     @classmethod
     def _keys_as_text(cls, keys: Any, validate: Callable[[Any], Self]) -> Self:

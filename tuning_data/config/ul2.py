@@ -54,6 +54,8 @@ PRESETS: dict[str, list[dict[str, Any]]] = {
 
 
 class UL2Config(Section):
+    """A mixture of denoisers, and the options that they share."""
+
     denoisers: Annotated[list[Denoiser], Field(min_length=1, max_length=100, validate_default=True)] = "ul2"  # type: ignore[assignment]
     mode_prefix: Literal["text", "token", "none"] = "text"
     sentinel: Annotated[str, Field(pattern=r"\{\}")] = "<extra_id_{}>"

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tuning_data.encode.chat import Rendered
+from tuning_data.encode.chat.encoder import Rendered
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.hashing import digest
 from tuning_data.read.images import open_image, stamp
@@ -65,7 +65,7 @@ def expand_images(processor: Any, row: Rendered, references: list[str], count_to
 
 def images_unchanged(shard: EncodedShard) -> bool:
     """A rejected row may have lacked an image that is there now."""
-    texts = (shard.example_records[example] for example in range(len(shard.example_rows)))
-    records = (msgspec.json.decode(text.data) for text in texts if len(text))
-    is_same = (list(map(stamp, record.get("images", ()))) == record.get("stamps", []) for record in records)
+    texts = (shard.example_extras[example] for example in range(len(shard.example_rows)))
+    extras = (msgspec.json.decode(text.data) for text in texts if len(text))
+    is_same = (list(map(stamp, own.get("images", ()))) == own.get("stamps", []) for own in extras)
     return not any(rejection.message for rejection in shard.rejections) and all(is_same)

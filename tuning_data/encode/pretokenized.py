@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tuning_data.encode.texts import Tokens
+from tuning_data.encode.tokenizer.texts import Tokens
 from tuning_data.errors import BadRow, show
 from tuning_data.read.shards import Record
 from tuning_data.store.block import IGNORE

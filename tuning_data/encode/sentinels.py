@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tuning_data.config import UL2Config
-from tuning_data.encode.reference import Reference
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import ConfigError, show
 
 _MODE_PREFIXES = {
@@ -17,6 +17,8 @@ _MODE_PREFIXES = {
 
 
 class DenoisingTokens:
+    """The ids of the sentinels, of each denoiser's prefix, and of the token that is never masked."""
+
     def __init__(self, tokenizer: Any, config: UL2Config) -> None:
         self.vocabulary: dict[str, int] = tokenizer.get_vocab()
         names = (config.sentinel.replace("{}", str(number)) for number in count())
@@ -32,7 +34,7 @@ class DenoisingTokens:
         if config.mode_prefix == "token":
             self.prefixes = [[self._id(text, "mode_prefix")] if text else [] for text in texts]
         else:
-            ids = Reference(tokenizer).ids(texts)
+            ids = ReferenceTokenizer(tokenizer).ids(texts)
             self.prefixes = [ids[at].tolist() for at in range(len(ids))]
 
     def _id(self, token: str, option: str) -> int:

@@ -1,8 +1,8 @@
-"""Making sequences fit: conversations are cut, and documents are split into windows."""
+"""Cutting makes sequences fit: conversations are cut, and documents are split into windows."""
 
 import numpy as np
 
-from tuning_data.plan.rows import BOS, Plan
+from tuning_data.plan.pieces import BOS, Plan
 from tuning_data.store.ragged import Ragged, offsets_of, ranges, sums
 
 

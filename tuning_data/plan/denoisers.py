@@ -29,7 +29,7 @@ class Limits:
         return cls(sentinels, longest, config.max_target_length or longest, np.inf if encoder_decoder else longest)
 
 
-class Task:
+class Objective:
     """A denoiser, with its span lengths tabulated."""
 
     def __init__(self, denoiser: Denoiser, prefix: Sequence[int]) -> None:
@@ -91,15 +91,17 @@ class Task:
 
 
 class Mixture:
+    """All the denoisers of a recipe. It draws one for each row, and knows how much text each can take."""
+
     def __init__(self, config: UL2Config, prefixes: Sequence[Sequence[int]], limits: Limits) -> None:
         self.config, self.limits = config, limits
-        self.tasks = [Task(denoiser, prefix) for denoiser, prefix in zip(config.denoisers, prefixes)]
+        self.objectives = [Objective(denoiser, prefix) for denoiser, prefix in zip(config.denoisers, prefixes)]
         self.weights = np.array([denoiser.weight for denoiser in config.denoisers])
 
     @cached_property
     def raw_lengths(self) -> np.ndarray:
         slack = _SLACK if self.config.whole_words or self.config.never_mask else 0
-        lengths = np.array([int(task.raw_length(self.limits) * (1 - slack)) for task in self.tasks])
+        lengths = np.array([int(objective.raw_length(self.limits) * (1 - slack)) for objective in self.objectives])
         if lengths.min() < 2:
             raise ConfigError(
                 f"Denoiser {lengths.argmin() + 1} has no room for text beside its prefix, a sentinel and EOS. "
@@ -110,17 +112,17 @@ class Mixture:
     def shortfalls(self) -> list[str]:
         """The denoisers whose rows are shorter than the encoder would take, and why."""
         notes = []
-        for number, task in enumerate(self.tasks, 1):
-            limits, length = self.limits, task.raw_length(self.limits)
-            if length < task.raw_length(Limits(2**31, limits.inputs, total=limits.total)) - 2:
-                has_room = task.fits(np.array([length + 1]), limits)[0]
+        for number, objective in enumerate(self.objectives, 1):
+            limits, length = self.limits, objective.raw_length(self.limits)
+            if length < objective.raw_length(Limits(2**31, limits.inputs, total=limits.total)) - 2:
+                has_room = objective.fits(np.array([length + 1]), limits)[0]
                 cause = f"the tokenizer has {limits.sentinels} sentinels" if has_room else "of `ul2.max_target_length`"
                 notes.append(f"denoiser {number} reads {length} tokens, too few to fill the input, because {cause}")
         return notes
 
     def draw(self, rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Each row's length and denoiser."""
-        kinds = rng.choice(len(self.tasks), rows, p=self.weights / self.weights.sum()).astype(np.int8)
+        kinds = rng.choice(len(self.objectives), rows, p=self.weights / self.weights.sum()).astype(np.int8)
         sizes = self.raw_lengths[kinds]
         return np.where(rng.random(rows) < self.config.short_share, rng.integers(2, sizes + 1), sizes), kinds
 

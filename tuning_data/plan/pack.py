@@ -1,4 +1,4 @@
-"""Grouping rows: into packs, and into batches of about as many tokens."""
+"""Packing: grouping rows so that each group nearly fills `max_length`."""
 
 from bisect import bisect_left, insort
 
@@ -16,17 +16,17 @@ def best_fit(lengths: np.ndarray, capacity: int) -> Ragged:
     shortfall = (capacity - lengths).astype(np.uint16 if capacity < 2**16 else np.uint32)  # 16 bits sort by radix
     order = np.argsort(shortfall, kind="stable").astype(np.int32)
     histogram = np.bincount(shortfall)
-    shelves = _Shelves()
+    open_packs = _OpenPacks()
     packs = np.empty(len(lengths), np.int32)  # of the rows in `order`
     openers = [np.zeros(0, np.int32)]
     placed = opened = 0
     for gap in np.flatnonzero(histogram).tolist():
         length, waiting = capacity - gap, int(histogram[gap])
         while waiting:
-            room = shelves.tightest(length) or capacity
+            room = open_packs.tightest(length) or capacity
             each = min(room // length, waiting)
             if room < capacity:
-                chosen = shelves.take(room, waiting // each)
+                chosen = open_packs.take(room, waiting // each)
             else:
                 chosen = np.arange(opened, opened + waiting // each, dtype=np.int32)
                 openers.append(order[placed : placed + len(chosen) * each : each])
@@ -34,7 +34,7 @@ def best_fit(lengths: np.ndarray, capacity: int) -> Ragged:
             packs[placed : placed + len(chosen) * each] = np.repeat(chosen, each)
             placed += len(chosen) * each
             waiting -= len(chosen) * each
-            shelves.put(room - each * length, chosen)
+            open_packs.put(room - each * length, chosen)
     ranks = np.empty(opened, np.int32)
     ranks[np.argsort(np.concatenate(openers))] = np.arange(opened)
     packs_of_rows = np.empty(len(lengths), np.int32)
@@ -52,7 +52,7 @@ def _stable_order(keys: np.ndarray) -> np.ndarray:
     return tagged.astype(np.int32)
 
 
-class _Shelves:
+class _OpenPacks:
     """The open packs, by the room that they have left."""
 
     def __init__(self) -> None:
@@ -77,12 +77,3 @@ class _Shelves:
             if room not in self._packs:
                 insort(self._rooms, room)
             self._packs.setdefault(room, []).append(packs)
-
-
-def padded_batches(lengths: np.ndarray, budget: int) -> Ragged:
-    """Rows of like length, as many as fit the budget once each is padded to the longest."""
-    order = np.argsort(-lengths, kind="stable")
-    offsets = [0]
-    while offsets[-1] < len(order):
-        offsets.append(min(offsets[-1] + max(budget // int(lengths[order[offsets[-1]]]), 1), len(order)))
-    return Ragged(order, np.array(offsets))

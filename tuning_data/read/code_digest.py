@@ -12,6 +12,7 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,9 @@ from tuning_data.hashing import digest
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # Saved folders hold digests, so each earlier version can still be computed. Version 2 added what libraries have bound,
-# and packages; version 3, relative imports, and the classes of tuples and of objects with slots.
-VERSIONS = 1, 2, 3
+# and packages; version 3, relative imports, and the classes of tuples and of objects with slots; version 4, the
+# installed version of a library that has no `__version__`.
+VERSIONS = 1, 2, 3, 4
 
 
 def code_digest(*values: Any, version: int = VERSIONS[-1]) -> str:
@@ -32,6 +34,8 @@ def code_digest(*values: Any, version: int = VERSIONS[-1]) -> str:
 
 @dataclass
 class _Walk:
+    """Lists the facts that decide what a value does, following the user's own code and stopping at libraries."""
+
     version: int
     _seen: set[int] = field(default_factory=set)
 
@@ -67,7 +71,7 @@ class _Walk:
             own = value.__code__, value.__defaults__, value.__kwdefaults__, vars(value)
             yield from self.facts((*own, _enclosed(value), reached, imported))
         elif isinstance(value, types.ModuleType):
-            yield value.__name__, str(getattr(value, "__version__", ""))
+            yield value.__name__, self._version_of(value)
             if _is_users(value):
                 yield from self.facts({name: member for name, member in vars(value).items() if name[:2] != "__"})
         elif isinstance(value, type) and _is_users(sys.modules.get(value.__module__)):
@@ -77,7 +81,7 @@ class _Walk:
             yield from self.facts(value.fget)
         elif hasattr(value, "__qualname__"):
             library = sys.modules.get(str(getattr(value, "__module__", "")).split(".")[0])
-            yield value.__qualname__, getattr(library, "__name__", ""), str(getattr(library, "__version__", ""))
+            yield value.__qualname__, getattr(library, "__name__", ""), self._version_of(library)
             if self.version > 1 and (bound := _bound_to(value)):
                 yield from self.facts(bound)
         elif _is_users(sys.modules.get(type(value).__module__)) and hasattr(value, "__dict__"):
@@ -85,6 +89,11 @@ class _Walk:
         else:
             yield _pickle_digest(value)
             yield from self._of_users_class(value)
+
+    def _version_of(self, module: types.ModuleType | None) -> str:
+        if module is None or hasattr(module, "__version__") or self.version < 4 or _is_users(module):
+            return str(getattr(module, "__version__", ""))
+        return _installed_version(module.__name__.split(".")[0])
 
     def _of_users_class(self, value: Any) -> Iterator[object]:
         if self.version > 2 and _is_users(sys.modules.get(type(value).__module__)):
@@ -102,6 +111,13 @@ class _Walk:
         if self.version > 1 and Path(origin).name == "__init__.py":
             return [file.read_bytes() for file in sorted(Path(origin).parent.rglob("*.py"))]
         return Path(origin).read_bytes()
+
+
+@functools.cache
+def _installed_version(package: str) -> str:
+    if package in sys.stdlib_module_names:  # spares the search through all that is installed
+        return ""
+    return " ".join(map(metadata.version, sorted(metadata.packages_distributions().get(package, ()))))
 
 
 def _bound_to(function: Any) -> list[Any]:

@@ -26,6 +26,9 @@ _HEADER_SEARCH_LINES = 30
 
 
 class CsvRows:
+    """The codec of CSV files. Each raw row is the header's names and the row's cells."""
+
+    stored_name = "CsvRows"
     split = staticmethod(unpack_rows)
 
     def parse(self, raw: list[list[str]]) -> Record:

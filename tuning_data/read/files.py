@@ -33,8 +33,11 @@ def public_url(url: str) -> str:
 
 @dataclass
 class File:
+    """One data file, local or remote. Its name tells its type and its compression."""
+
     url: str
     storage_options: dict[str, Any] = field(default_factory=dict)
+    shown_as: str | None = None  # where `url` is a place on this machine that the recipe does not name
     _lines_before: dict[int, int] = field(default_factory=lambda: {0: 0})
 
     @property
@@ -43,7 +46,7 @@ class File:
 
     @property
     def name(self) -> str:
-        return self.url if self.is_local else public_url(self.url)
+        return self.shown_as or (self.url if self.is_local else public_url(self.url))
 
     @property
     def compression(self) -> str | None:

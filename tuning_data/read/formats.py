@@ -1,78 +1,91 @@
-"""Rows as people store them, to the record that the stage needs.
+"""Rows as people store them, to the record that a task needs. Records have TRL's column names."""
 
-Records have TRL's columns: `text`; `messages`; `prompt` and `completion`, with `label` for KTO; `prompt`, `chosen`
-and `rejected`; `prompt` with whatever reward functions need; and also `segments`, or `input_ids` and `labels`.
-"""
-
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from tuning_data.config import DatasetConfig, Stage
+from tuning_data.config import DatasetConfig
 from tuning_data.config.section import listed
-from tuning_data.errors import BadRow, show
+from tuning_data.errors import BadRow, ConfigError, Dropped, show
+from tuning_data.read.column_names import ALPACA_ALIASES, ColumnNames
 from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, find_column, plain_name
+from tuning_data.read.handlers import Handler
 from tuning_data.read.images import gather_images
 from tuning_data.read.json_files import check_depth
 from tuning_data.read.messages import Message, MessageReader, read_tools
-from tuning_data.read.naming import ALPACA_ALIASES, Naming
 from tuning_data.read.preferences import as_margin, separated
 from tuning_data.read.shards import Record
-from tuning_data.store.block import Trait
+from tuning_data.store.block import RowFlag
 
 _TOKEN_COLUMNS = (
     *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", "position_ids"),
 )
-# Columns that look like a part of the prompt, and that some layouts have no place for.
+# Columns that look like a part of the prompt, and that some formats have no place for.
 _BESIDE_THE_PROMPT = frozenset({"system", "prompt", "context", "query", "documents"})
 
 
-class _DoesNotFit(Exception):
-    pass
+# Makes one kind of record from a row's columns under our names, and the whole row. Raises `DoesNotFit` or `BadRow`.
+RecordKind = Callable[["RecordReader", Record, Record], Record]
+
+
+class DoesNotFit(Exception):
+    """The row lacks the columns for this kind of record."""
+
+
+class ImageSupport(NamedTuple):
+    has_processor: bool
+    refusal: str | None  # where the recipe's options rule images out
 
 
 class RecordReader:
-    def __init__(self, config: DatasetConfig, stage: Stage, *, takes_images: bool) -> None:
-        self._takes_images = takes_images
-        self._config = config
-        self._stage = stage
-        self._messages = MessageReader(config.roles, config.columns)
-        self._naming = Naming(config)
-        self._names = lru_cache(maxsize=256)(self._naming.pairs)
-        self._builders: dict[str, Callable[[Record, Record], Record]] = {
-            "pt": self._document,
-            "sft": self._supervised,
-            "rm": self._reward_pair,
-            "dpo": self._pair,
-            "kto": self._judged,
-            "prompt": self._prompt_only,
-            "ul2": self._document,
-        }
+    """Turns one dataset's rows into records of one kind: it runs the handlers, finds the columns and reads them.
 
-    def read(self, row: Record) -> tuple[Record, int]:
-        """The record, and the `Trait`s that reading found."""
-        found = {ours: row[theirs] for ours, theirs in self._names(tuple(row)) if row[theirs] is not None}
+    Each public method below is a kind of record, and each task names one, such as `RecordReader.pair`. The kinds of
+    the other stages are tried on a row that does not fit, so that the message can say where it would.
+    """
+
+    def __init__(
+        self,
+        config: DatasetConfig,
+        stage: str,
+        kinds_by_stage: Mapping[str, RecordKind],
+        handlers: Sequence[Handler],
+        tokenizer: Any,
+        images: ImageSupport,
+    ) -> None:
+        self._config, self._stage = config, stage
+        self._kind, self._kinds_by_stage = kinds_by_stage[stage], kinds_by_stage
+        self._handlers, self._tokenizer, self._images = handlers, tokenizer, images
+        self._messages = MessageReader(config.roles, config.columns)
+        self._column_names = ColumnNames(config)
+
+    def __call__(self, row: Record) -> tuple[Record, int]:
+        """The record, and the `RowFlag`s that reading found. Raises `BadRow` or `Dropped`."""
+        for handler in self._handlers:
+            if (handled := handler(row, self._tokenizer)) is None:
+                raise Dropped(f"handler {handler.name}")
+            row = handled
+        found = {ours: row[theirs] for ours, theirs in self._column_names.pairs(tuple(row)) if row[theirs] is not None}
         if found.get("videos") or found.get("audios"):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
         self._messages.met_images = False
         try:
-            record = self._builders[self._stage](found, row)
-        except _DoesNotFit:
+            record = self._kind(self, found, row)
+        except DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
-        traits = self._traits(found, record) if len(found) > 1 else 0
-        if self._takes_images or self._messages.met_images or found.get("images"):
+        flags = self._flags(found, record) if len(found) > 1 else 0
+        if self._images.has_processor or self._messages.met_images or found.get("images"):
             record = self._with_images(record, found.get("images"))
-        return record, traits
+        return record, flags
 
-    def _traits(self, found: Record, record: Record) -> int:
+    def _flags(self, found: Record, record: Record) -> int:
         if "messages" not in record and "prompt" not in record:
             return 0
         beside = (found[name] for name in _BESIDE_THE_PROMPT.intersection(found))
         texts = [text for value in beside for text in listed(value) if isinstance(text, str) and text.strip(" \n[]")]
-        traits = 0 if all(_holds(record, text.strip()) for text in texts) else Trait.COLUMN_UNREAD
-        is_guessed = self._stage == "sft" and self._config.format == "auto"
-        return traits | (Trait.JUDGED_BAD if is_guessed and str(found.get("label")) in ("0", "0.0") else 0)
+        flags = 0 if all(_holds(record, text.strip()) for text in texts) else RowFlag.COLUMN_UNREAD
+        is_guessed = self._kind is RecordReader.supervised and self._config.format == "auto"
+        return flags | (RowFlag.JUDGED_BAD if is_guessed and str(found.get("label")) in ("0", "0.0") else 0)
 
     def _with_images(self, record: Record, column: Any) -> Record:
         lists = [
@@ -82,15 +95,17 @@ class RecordReader:
         ]
         if not lists and not column:
             return record
-        if not self._takes_images:
+        if not self._images.has_processor:
             raise BadRow(
                 "the row has images. Pass the model's processor, as in `DataModule(..., processor=processor)`."
             )
         messages, images = gather_images(
             [message for name in lists for message in record[name]], column, self._config.media_dir
         )
-        if images and self._stage != "sft":
+        if images and self._kind is not RecordReader.supervised:
             raise BadRow(f"the row has images, which stage {self._stage} cannot train on. Only sft can.")
+        if images and self._images.refusal:
+            raise ConfigError(self._images.refusal)
         remaining = iter(messages)
         return (
             record
@@ -100,11 +115,11 @@ class RecordReader:
 
     def _misfit(self, found: Record, row: Record) -> str:
         fitting = []
-        for stage, build in self._builders.items():
+        for stage, kind in self._kinds_by_stage.items():
             try:
-                build(found, row)
+                kind(self, found, row)
                 fitting.append(stage)
-            except (_DoesNotFit, BadRow):
+            except (DoesNotFit, BadRow):
                 pass
         columns = show([name for name, value in row.items() if value is not None])
         remedy = "Map your names with `columns`, such as `columns: {prompt: question, completion: answer}`."
@@ -116,32 +131,34 @@ class RecordReader:
             "Change `stage`, or add or map (`columns`) what is missing."
         )
 
-    def _document(self, found: Record, row: Record) -> Record:
+    def document(self, found: Record, row: Record) -> Record:
+        """`text`, or `input_ids` with whatever masks go with them."""
         if "input_ids" in found:
             return {name: as_structure(found[name], list, f"`{name}`") for name in _TOKEN_COLUMNS if name in found}
         if "text" in found:
             return {"text": as_text(found["text"], "`text`")}
-        raise _DoesNotFit
+        raise DoesNotFit
 
-    def _supervised(self, found: Record, row: Record) -> Record:
+    def supervised(self, found: Record, row: Record) -> Record:
+        """`messages`; `prompt` and `completion`; `segments`; or a document."""
         if "input_ids" in found:
-            return self._document(found, row)
+            return self.document(found, row)
         record = self._exchange(found)
         if record is None and "segments" in found:
             return {"segments": [_segment(item) for item in as_structure(found["segments"], list, "`segments`")]}
         if record is None:
             if found.keys() & {"instruction", "prompt", "chosen"}:  # its `text` would be a part taken for the whole
-                raise _DoesNotFit
+                raise DoesNotFit
             return self._whole_text(found, row)
         # Judged data holds replies to avoid, so it is read as plain conversations only by an explicit `format`.
         if "label" in found and self._config.format == "auto" and _is_judgement(found["label"], row):
-            raise _DoesNotFit
+            raise DoesNotFit
         if "chosen" in found and not _ends_with_reply(record.get("messages", [])):
-            raise _DoesNotFit
+            raise DoesNotFit
         return self._with_context(record, found)
 
     def _whole_text(self, found: Record, row: Record) -> Record:
-        record = self._document(found, row)
+        record = self.document(found, row)
         is_guessed = self._config.format == "auto" and "text" not in self._config.columns
         replies = [message.get("content") for message in self._reply_beside(found)] if is_guessed else []
         if not all(isinstance(reply, str) and reply.strip() in record["text"] for reply in replies):
@@ -151,38 +168,42 @@ class RecordReader:
             )
         return record
 
-    def _reward_pair(self, found: Record, row: Record) -> Record:
+    def reward_pair(self, found: Record, row: Record) -> Record:
+        """A pair, or its `chosen_ids` and `rejected_ids`; and a `margin` if the row has one."""
         if "chosen_ids" in found and "rejected_ids" in found:
             record = {name: as_structure(found[name], list, f"`{name}`") for name in ("chosen_ids", "rejected_ids")}
         else:
-            record = self._pair(found, row)
+            record = self.pair(found, row)
         return record | ({"margin": as_margin(found["margin"])} if found.get("margin", "") != "" else {})
 
-    def _pair(self, found: Record, row: Record) -> Record:
+    def pair(self, found: Record, row: Record) -> Record:
+        """`prompt`, `chosen` and `rejected`."""
         if "chosen" not in found or "rejected" not in found:
-            raise _DoesNotFit
+            raise DoesNotFit
         chosen, rejected = (self._text_or_messages(found[name], f"`{name}`") for name in ("chosen", "rejected"))
         return self._with_context(_same_kind(**separated(self._prompt(found), chosen, rejected, row)), found)
 
-    def _judged(self, found: Record, row: Record) -> Record:
+    def judged(self, found: Record, row: Record) -> Record:
+        """`prompt`, `completion` and `label`; or a pair."""
         if "chosen" in found:
-            return self._pair(found, row)
+            return self.pair(found, row)
         record = self._exchange(found) if "label" in found else None
         if record is None:
-            raise _DoesNotFit
+            raise DoesNotFit
         if messages := record.pop("messages", None):
             record = {"prompt": messages[:-1], "completion": messages[-1:]}
         if isinstance(record.get("completion"), list | None) and not _ends_with_reply(record.get("completion")):
             raise BadRow("the conversation must end with the assistant's reply that `label` judges.")
         return self._with_context(record, found) | {"label": as_flag(found["label"], "`label`")}
 
-    def _prompt_only(self, found: Record, row: Record) -> Record:
+    def prompt_only(self, found: Record, row: Record) -> Record:
+        """`prompt`, with the row's other columns for the reward functions."""
         prompt = self._prompt(found)
         if prompt is None:
-            raise _DoesNotFit
+            raise DoesNotFit
         read = {"messages", "instruction", "input", "history", "prompt", "system", "tools", "chat_template_kwargs"}
-        used: set[str | None] = {theirs for ours, theirs in self._names(tuple(row)) if ours in read}
-        used |= {find_column(row, name) for name in self._naming.unread & {"tools", "chat_template_kwargs"}}
+        used: set[str | None] = {theirs for ours, theirs in self._column_names.pairs(tuple(row)) if ours in read}
+        used |= {find_column(row, name) for name in self._column_names.unread & {"tools", "chat_template_kwargs"}}
         extras = {name: value for name, value in row.items() if name not in used and name != "prompt"}
         check_depth(extras)
         if _ends_with_reply(prompt):

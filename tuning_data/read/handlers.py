@@ -38,6 +38,8 @@ def register_handler(function: Any = None, /, *, name: str = "") -> Any:
 
 @dataclass
 class Handler:
+    """One entry of a dataset's `handlers`: the function, with the arguments that the recipe gives it."""
+
     name: str
     function: Callable[..., Record | None]
     arguments: dict[str, Any]
@@ -82,7 +84,7 @@ class Handler:
             result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))
         except Exception as error:
             cause = error if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
-            remedy = "Mend the row or the handler."
+            remedy = "Fix the row or the handler."
             if isinstance(error, OSError):  # a service may come back, but the cache keeps a skipped row skipped
                 remedy += " To try skipped rows again, run `tuning-data cache prune --all`."
             raise BadRow(f"handler {self.name!r} failed: {str(cause).rstrip('.')}. {remedy}") from error

@@ -47,7 +47,8 @@ def _open(repository: str, config: DatasetConfig, download: bool) -> list[Any]:
     hub = HfFileSystem(token=config.token)
     places: list[Any] = [hub.resolve_path(file.url) for file in files]
     options: dict[str, Any] = {"repo_type": "dataset", "token": config.token}
-    return [File(hf_hub_download(at.repo_id, at.path_in_repo, revision=at.revision, **options)) for at in places]
+    copies = [hf_hub_download(at.repo_id, at.path_in_repo, revision=at.revision, **options) for at in places]
+    return [File(copy, shown_as=file.name) for copy, file in zip(copies, files)]
 
 
 def download_from_modelscope(repository: str, config: DatasetConfig) -> str:

@@ -10,12 +10,12 @@ import msgspec
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, DataError, show
+from tuning_data.read import shards
 from tuning_data.read.files import File
 from tuning_data.read.lines import BOM, line_parts, split_lines
 from tuning_data.read.shards import (
     ENCODING_REMEDY,
     MAX_ROW_BYTES,
-    SHARD_BYTES,
     Part,
     Record,
     Shard,
@@ -59,11 +59,12 @@ def check_depth(value: Any, levels: int = MAX_DEPTH) -> None:
 
 def _fault(error: json.JSONDecodeError) -> str:
     near = error.doc[max(0, error.pos - 20) : error.pos + 20]
-    remedy = ENCODING_REMEDY if "\0" in near else "Mend it there."
+    remedy = ENCODING_REMEDY if "\0" in near else "Fix it there."
     return f"{error.msg.removesuffix(' at').lower()} near {show(near)}. {remedy}"
 
 
 class JsonLines:
+    stored_name = "JsonLines"
     split = staticmethod(split_lines)
 
     def parse(self, raw: bytes | str) -> Record:
@@ -74,6 +75,7 @@ class JsonLines:
 
 
 class JsonValues(JsonLines):
+    stored_name = "JsonValues"
     split = staticmethod(unpack_rows)
 
 
@@ -114,7 +116,7 @@ class _Scanner:
                 yield self._value()
                 if not self._take(",") and self._peek() != "]":
                     found = show(self._peek()) if self._peek() else "the end of the file"
-                    raise self._error(f"expected ',' or ']' after a row, but found {found}. Mend it there.")
+                    raise self._error(f"expected ',' or ']' after a row, but found {found}. Fix it there.")
 
     def _value(self) -> tuple[int, str, int]:
         self._peek()
@@ -152,7 +154,7 @@ class _Scanner:
         unread = self._text[self._position :]
         if len(unread) > MAX_ROW_BYTES:
             raise too_large(f"{self._source}:{self._line}")
-        if more := self._stream.read(max(SHARD_BYTES, len(unread))):
+        if more := self._stream.read(max(shards.SHARD_BYTES, len(unread))):
             self._text, self._position = unread + more, 0
         return bool(more)
 

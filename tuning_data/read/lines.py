@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 
+from tuning_data.read import shards
 from tuning_data.read.files import File
-from tuning_data.read.shards import MAX_ROW_BYTES, SHARD_BYTES, Codec, Part, Shard, too_large
+from tuning_data.read.shards import MAX_ROW_BYTES, Codec, Part, Shard, too_large
 
 BOM = b"\xef\xbb\xbf"
 
@@ -18,18 +19,18 @@ def split_lines(payload: bytes) -> list[tuple[int, bytes]]:
 
 def line_parts(file: File, codec: Codec, encoding: str) -> list[Part]:
     if file.is_seekable and encoding == "utf-8":
-        starts = range(0, file.size(), SHARD_BYTES)
+        starts = range(0, file.size(), shards.SHARD_BYTES)
         return [Part(file.name, partial(_read_range, file, codec, start), file) for start in starts]
     return [Part(file.name, partial(_read_through, file, codec, encoding), file)]
 
 
 def _read_range(file: File, codec: Codec, start: int) -> Iterator[Shard]:
     """The lines that begin in the `SHARD_BYTES` from `start`."""
-    stop = start + SHARD_BYTES
+    stop = start + shards.SHARD_BYTES
     with file.open() as stream:
         if start:
             stream.seek(start - 1)
-            start += len(stream.readline(SHARD_BYTES + 1)) - 1
+            start += len(stream.readline(shards.SHARD_BYTES + 1)) - 1
         payload, is_whole = _read_to_line_end(stream, stop - start) if start < stop else (b"", True)
     if not is_whole:
         line = file.lines_before(start) + payload.count(b"\n", 0, -1) + 1
@@ -42,7 +43,7 @@ def _read_through(file: File, codec: Codec, encoding: str) -> Iterator[Shard]:
     line = 1
     with file.open() if encoding == "utf-8" else file.open_text(encoding) as stream:
         while True:
-            payload, is_whole = _read_to_line_end(stream, SHARD_BYTES)
+            payload, is_whole = _read_to_line_end(stream, shards.SHARD_BYTES)
             if not payload:
                 return
             if not is_whole:

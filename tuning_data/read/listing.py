@@ -15,6 +15,7 @@ from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError, TuningDataError, show, suggest
 from tuning_data.read.files import FILE_TYPES, File
 from tuning_data.read.shards import unreadable
+from tuning_data.store import datasets_folder
 
 logger = logging.getLogger(__name__)
 _NOT_DATA = re.compile(
@@ -119,18 +120,14 @@ def _data_files(names: Iterable[str], config: DatasetConfig) -> list[File]:
 
 
 def _is_saved_dataset(folder: Path) -> bool:
-    has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return has_state or (folder / "dataset_dict.json").is_file()
+    return datasets_folder.is_split(folder) or datasets_folder.has_splits(folder)
 
 
 def _saved_files(folder: Path, config: DatasetConfig) -> list[File]:
-    """The Arrow files of a `save_to_disk` folder, without the `cache-*.arrow` that `map` leaves beside them."""
     try:
-        if (folder / "dataset_dict.json").is_file():
-            splits = msgspec.json.decode((folder / "dataset_dict.json").read_bytes())["splits"]
-            folder /= choose_split({split: split for split in splits}, config)
-        state = msgspec.json.decode((folder / "state.json").read_bytes())
-        return [File(str(folder / entry["filename"])) for entry in state["_data_files"]]
+        if datasets_folder.has_splits(folder):
+            folder /= choose_split({split: split for split in datasets_folder.split_names(folder)}, config)
+        return [File(str(file)) for file in datasets_folder.arrow_files(folder)]
     except (OSError, msgspec.DecodeError, KeyError, TypeError) as error:
         raise unreadable(str(folder), error) from error
 

@@ -32,6 +32,8 @@ _THINKING_BLOCK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 class MessageReader:
+    """Reads a conversation in any spelling that we know, and gives messages with OpenAI's roles and keys."""
+
     def __init__(self, roles: Mapping[str, str], columns: Mapping[str, str | None]) -> None:
         self._roles = _ROLES | {plain_name(theirs): ours for theirs, ours in roles.items()}
         self._plain_roles = {theirs: ours for theirs, ours in self._roles.items() if ours != "function_call"}

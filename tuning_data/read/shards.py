@@ -1,7 +1,6 @@
 """A source is cut into parts, which open independently, and each part into shards, which are encoded and cached."""
 
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,15 +8,18 @@ from itertools import islice
 from typing import Any, Protocol
 
 import msgspec
+import tenacity
 
 from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
 from tuning_data.read.files import File
+from tuning_data.store.origins import place
 
 logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
+# Where shards end is part of a stream's saved position. Other modules read this as `shards.SHARD_BYTES`.
 SHARD_BYTES = 2 << 20
 MAX_ROW_BYTES = 64 << 20
 RETRY_SECONDS = (0.5, 1, 2, 4)
@@ -26,6 +28,9 @@ ENCODING_REMEDY = "Save the file as UTF-8, or set `encoding` (such as utf-16 or 
 
 class Codec(Protocol):
     """How a payload holds rows. Splitting is cheap, so that a reader parses only the rows that it wants."""
+
+    # It is in each shard's digest, and so in the fingerprint of saved streams. It must never change.
+    stored_name: str
 
     def split(self, payload: bytes) -> list[tuple[int, Any]]:
         """Each raw row, with its line counted from the shard's first."""
@@ -36,6 +41,12 @@ class Codec(Protocol):
 
 @dataclass
 class Shard:
+    """About `SHARD_BYTES` of a source's bytes, holding whole rows.
+
+    `first_line` and `first_row` count from 1, and are None for a source without them. A shard that was reached by
+    seeking has `seek` in place of `first_line`: its file, and the byte at which it starts.
+    """
+
     codec: Codec
     payload: bytes
     source: str
@@ -44,43 +55,71 @@ class Shard:
     seek: tuple[File, int] | None = None
 
     def digest(self) -> str:
-        return digest(type(self.codec).__name__, self.payload)
+        return digest(self.codec.stored_name, self.payload)
 
     @cached_property
     def rows(self) -> list[tuple[int, Any]]:
         return self.codec.split(self.payload)
 
+    def count_first_line(self) -> int | None:
+        """After seeking, this reads the file up to the shard."""
+        return self.seek[0].lines_before(self.seek[1]) + 1 if self.seek else self.first_line
+
     def place(self, row: int, line: int) -> str:
         """Where a user finds the row that has this position and line within the shard."""
-        first_line = self.seek[0].lines_before(self.seek[1]) + 1 if self.seek else self.first_line
-        place = self.source if first_line is None else f"{self.source}:{first_line + line}"
-        return place if self.first_row is None else f"{place}, row {self.first_row + row}"
+        first_line = self.count_first_line()
+        return place(self.source, first_line and first_line + line, self.first_row and self.first_row + row)
 
 
 @dataclass
 class Part:
+    """A run of shards that can be read without what precedes it: a range of a file, a row group, or a whole file."""
+
     source: str
     read: Callable[[], Iterator[Shard]]
     file: File | None = None
 
     def shards(self, skip: int = 0) -> Iterator[Shard]:
         """Read the part. A remote one that breaks off is opened again, and goes on after the last whole shard."""
-        waits = list(RETRY_SECONDS) if self.file and not self.file.is_local else []
-        while True:
-            try:
-                for shard in islice(self.read(), skip, None):
-                    yield shard
-                    skip += 1
+        try:
+            for attempt in self._attempts():
+                with attempt:
+                    for shard in islice(self.read(), skip, None):
+                        yield shard
+                        skip += 1
+        except TuningDataError:
+            raise
+        except UnicodeError as error:
+            raise DataError(f"{self.source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
+        except Exception as error:  # each file system and decompressor has exceptions of its own
+            raise unreadable(self.source, error) from error
+
+    def _attempts(self) -> tenacity.Retrying:
+        is_remote = self.file and not self.file.is_local
+        return tenacity.Retrying(
+            stop=tenacity.stop_after_attempt(1 + len(RETRY_SECONDS) if is_remote else 1),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
+            retry=tenacity.retry_if_exception(_may_pass),
+            before_sleep=self._warn,
+            reraise=True,
+        )
+
+    def _warn(self, state: Any) -> None:
+        error, seconds = state.outcome.exception(), state.upcoming_sleep
+        logger.warning("Reading %s failed (%r); trying again in %g s.", self.source, error, seconds)
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, TuningDataError | UnicodeError)
+
+
+def leading_shards(parts: Iterable[Part], rows: int | None) -> Iterator[tuple[Shard, int | None]]:
+    """The shards that hold the first `rows` rows, each with how many rows are still wanted."""
+    for part in parts:
+        for shard in part.shards():
+            yield shard, rows
+            if rows is not None and (rows := rows - len(shard.rows)) <= 0:
                 return
-            except TuningDataError:
-                raise
-            except UnicodeError as error:
-                raise DataError(f"{self.source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
-            except Exception as error:  # each file system and decompressor has exceptions of its own
-                if not waits:
-                    raise unreadable(self.source, error) from error
-                logger.warning("Reading %s failed (%r); trying again in %s s.", self.source, error, waits[0])
-                time.sleep(waits.pop(0))
 
 
 def unreadable(source: str, error: Exception) -> DataError:

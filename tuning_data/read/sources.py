@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ _READERS: dict[str, Callable[[File, DatasetConfig], list[Part]]] = {
     "parquet": parquet_parts,
     "arrow": arrow_parts,
 }
+_OF_ONE_FILE_TYPE = {"delimiter": "csv", "quoted": "csv", "document": "text"}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -102,10 +103,30 @@ def _items(path: str, config: DatasetConfig, download: bool) -> list[Any]:
         if script := script_at(path):
             return [ScriptRows(script, config)]
         if files := remote_files(path, config) if "://" in path else local_files(path, config):
-            return files
+            return [_under_home(file) for file in files] if path.startswith("~/") else files
     if _is_hub_id(path):
         return open_hub_dataset(path, config, download=download)
     raise DataError(f"Dataset {config.name!r}: no data file found at {path}. {_where_to_look(path)}")
+
+
+def _under_home(file: File) -> File:
+    return replace(file, shown_as=str("~" / Path(file.url).relative_to(Path.home())))
+
+
+def idle_source_options(config: DatasetConfig) -> list[str]:
+    """A warning for each option that has no effect on this source, as far as the names in its `path` tell."""
+    types = {config.file_type or FILE_TYPES.get(File(path).suffix) for path in config.paths}
+    reasons = {
+        key: f"as it is for {kind} files"
+        for key, kind in _OF_ONE_FILE_TYPE.items()
+        if None not in types and kind not in types
+    }
+    if not any(is_remote(path, config) for path in config.paths):
+        reasons["revision"] = "as it is for Hub datasets"
+    changed = config.changed_keys()
+    return [
+        f"`{key}` has no effect on dataset {config.name!r}, {why}." for key, why in reasons.items() if key in changed
+    ]
 
 
 def is_remote(path: str, config: DatasetConfig) -> bool:

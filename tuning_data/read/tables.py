@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tuning_data.config import DatasetConfig
+from tuning_data.read import shards
 from tuning_data.read.files import File
 from tuning_data.read.json_files import parse_json
-from tuning_data.read.shards import MAX_ROW_BYTES, SHARD_BYTES, Part, Record, Shard, too_large
-from tuning_data.store.megatron import Stretch
+from tuning_data.read.shards import MAX_ROW_BYTES, Part, Record, Shard, too_large
+from tuning_data.store.megatron import MappedShard
 
 _BATCH_ROWS = 256
 _PART_ROWS = 16384
@@ -24,7 +25,11 @@ _FREE_FORM = "tools", "functions", "tool_calls", "function_call"
 _ALTERED = rf"arrow\.json|\b({'|'.join(_FREE_FORM)}): .*struct"
 
 
-class ArrowRows:
+class ArrowBatch:
+    """The codec of Parquet, Arrow and `datasets` rows. The payload is an Arrow stream."""
+
+    stored_name = "ArrowRows"
+
     def split(self, payload: bytes) -> list[tuple[int, Any]]:
         table = pa.ipc.open_stream(payload).read_all()
         altered = [column for column in table.schema if re.search(_ALTERED, f"{column.name}: {column.type}")]
@@ -55,6 +60,8 @@ def _as_written(value: Any, field: pa.Field, is_free_form: bool = False) -> Any:
 
 class PythonRows:
     """The payload is pickled by `_pickled` from the caller's own objects, and never comes from a file."""
+
+    stored_name = "PythonRows"
 
     def split(self, payload: bytes) -> list[tuple[int, Any]]:
         return [(0, row) for row in pickle.loads(payload)]
@@ -90,13 +97,16 @@ def object_parts(rows: Any, source: str) -> list[Part]:
 
 def megatron_parts(prefix: str) -> list[Part]:
     """For streams and handlers. Indexed data maps the `.bin` instead."""
-    return [Part(prefix, partial(_read_stretch, stretch)) for stretch in Stretch.all_of(prefix, tokens=SHARD_BYTES)]
+    return [
+        Part(prefix, partial(_read_documents, mapped))
+        for mapped in MappedShard.all_of(prefix, tokens=shards.SHARD_BYTES)
+    ]
 
 
-def _read_stretch(stretch: Stretch) -> Iterator[Shard]:
-    ids = stretch.ids()
+def _read_documents(mapped: MappedShard) -> Iterator[Shard]:
+    ids = mapped.ids()
     rows = [{"input_ids": ids[document]} for document in range(len(ids))]
-    yield Shard(PythonRows(), _pickled(rows), stretch.prefix, first_row=stretch.first_document + 1)
+    yield Shard(PythonRows(), _pickled(rows), mapped.prefix, first_row=mapped.first_document + 1)
 
 
 @contextmanager
@@ -142,19 +152,19 @@ def _arrow_shards(batches: Iterable[pa.RecordBatch], source: str, first_row: int
                 raise too_large(f"{source}, row {first_row + sum(map(len, held))}")
             held.append(piece)
             size += piece.nbytes
-            if size >= SHARD_BYTES:
+            if size >= shards.SHARD_BYTES:
                 break
         if not held:
             return
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, held[0].schema.remove_metadata()) as writer:
             writer.write_batch(pa.concat_batches(held))
-        yield Shard(ArrowRows(), sink.getvalue().to_pybytes(), source, first_row=first_row)
+        yield Shard(ArrowBatch(), sink.getvalue().to_pybytes(), source, first_row=first_row)
         first_row += sum(map(len, held))
 
 
 def _small_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    if batch.nbytes > SHARD_BYTES and len(batch) > 1:
+    if batch.nbytes > shards.SHARD_BYTES and len(batch) > 1:
         yield from _small_pieces(batch[: len(batch) // 2])
         yield from _small_pieces(batch[len(batch) // 2 :])
     elif len(batch):

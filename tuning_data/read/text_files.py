@@ -12,6 +12,9 @@ from tuning_data.read.shards import ENCODING_REMEDY, MAX_ROW_BYTES, Part, Record
 
 
 class TextLines:
+    """The codec of text files that have a document on each line."""
+
+    stored_name = "TextLines"
     split = staticmethod(split_lines)
 
     def parse(self, raw: bytes | str) -> Record:
@@ -25,6 +28,7 @@ class TextLines:
 
 
 class TextDocuments(TextLines):
+    stored_name = "TextDocuments"
     split = staticmethod(unpack_rows)
 
 

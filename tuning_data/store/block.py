@@ -13,7 +13,7 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class TokenBlock:
-    """`spans` holds each sequence's trained stretches, in order, as rows of `(start, stop)` within the sequence."""
+    """`spans` holds each sequence's trained ranges, in order, as rows of `(start, stop)` within the sequence."""
 
     ids: Ragged
     spans: Ragged
@@ -37,8 +37,10 @@ def whole_spans(lengths: np.ndarray) -> Ragged:
     return Ragged(pairs, np.arange(len(lengths) + 1))
 
 
-class Trait:
+class RowFlag:
     """Bits for what encoding found out about a row."""
+
+    DTYPE = np.uint16
 
     DOCUMENT = 1  # text, which is split and never cut
     TYPED_CONTROL_TOKEN = 2
@@ -63,9 +65,10 @@ class EncodedShard:
     """A shard's rows as examples. A row gives any number of them, and each has one sequence, or two for a pair."""
 
     tokens: TokenBlock
-    example_rows: np.ndarray
-    example_records: Ragged  # JSON of what an example serves besides tokens
-    row_lines: np.ndarray
+    example_rows: np.ndarray  # the row that each example came from
+    example_extras: Ragged  # JSON of what each example serves besides tokens
+    row_lines: np.ndarray  # counted from the shard's first line
     row_keys: np.ndarray  # equal for rows of equal content
-    row_traits: np.ndarray
+    row_flags: np.ndarray
     rejections: list[Rejection]
+    line_breaks: int = 0  # in the shard's bytes, which tells on what line the next shard starts

@@ -16,12 +16,13 @@ import xxhash
 
 from tuning_data.errors import DataError
 from tuning_data.store.block import EncodedShard, Rejection, TokenBlock
-from tuning_data.store.files import map_file, write_whole, writing
+from tuning_data.store.disk import map_file, write_whole, writing
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 
+SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"
 _CHECKSUM_BYTES = 8
 
@@ -40,7 +41,7 @@ class ShardCache:
 
     @classmethod
     def under(cls, root: Path, encoder_digest: str) -> "ShardCache":
-        return cls(root / "shards" / encoder_digest)
+        return cls(root / SHARDS_FOLDER / encoder_digest)
 
     def path(self, shard_digest: str) -> Path:
         return self.folder / f"{shard_digest}.shard"
@@ -57,13 +58,13 @@ class ShardCache:
         with writing(self.folder, "cache_dir"):
             write_whole(self.path(shard_digest), content)
 
-    def note_use(self, shard_digest: str, dataset: str) -> None:
-        """For `tuning-data cache`: the access time is set by hand, as most disks are mounted without it."""
-        with suppress(OSError):  # a cache that can only be read still serves
-            path = self.path(shard_digest)
-            os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
-            if not (self.folder / DATASET_NOTE).exists():
-                (self.folder / DATASET_NOTE).write_text(dataset, "utf-8")
+
+def note_use(file: Path, dataset: str) -> None:
+    """For `tuning-data cache`: the access time is set explicitly, as most disks are mounted without it."""
+    with suppress(OSError):  # a cache that can only be read still serves
+        os.utime(file, ns=(time.time_ns(), file.stat().st_mtime_ns))
+        if not file.with_name(DATASET_NOTE).exists():
+            file.with_name(DATASET_NOTE).write_text(dataset, "utf-8")
 
 
 def serialize(shard: EncodedShard) -> bytes:
@@ -74,12 +75,13 @@ def serialize(shard: EncodedShard) -> bytes:
         "spans": shard.tokens.spans.values.ravel(),
         "span_offsets": shard.tokens.spans.offsets,
         "example_rows": shard.example_rows,
-        "records": shard.example_records.values,
-        "record_offsets": shard.example_records.offsets,
+        "extras": shard.example_extras.values,
+        "extra_offsets": shard.example_extras.offsets,
         "row_lines": shard.row_lines,
         "row_keys": shard.row_keys,
-        "row_traits": shard.row_traits,
+        "row_flags": shard.row_flags,
         "rejections": np.frombuffer(msgspec.json.encode(shard.rejections), np.uint8),
+        "line_breaks": np.array([shard.line_breaks]),
     }
     batch = pa.record_batch(
         {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
@@ -104,9 +106,10 @@ def read_shard(path: Path) -> EncodedShard:
             Ragged(arrays["spans"].reshape(-1, 2), arrays["span_offsets"]),
         ),
         arrays["example_rows"],
-        Ragged(arrays["records"], arrays["record_offsets"]),
+        Ragged(arrays["extras"], arrays["extra_offsets"]),
         arrays["row_lines"],
         arrays["row_keys"],
-        arrays["row_traits"],
+        arrays["row_flags"],
         msgspec.json.decode(arrays["rejections"].data, type=list[Rejection]),
+        int(arrays["line_breaks"][0]),
     )

@@ -15,8 +15,8 @@ import numpy as np
 import xxhash
 
 from tuning_data.errors import DataError
-from tuning_data.store.block import EncodedShard, TokenBlock, Trait, whole_spans
-from tuning_data.store.files import map_file, scratch_beside, writing
+from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock, whole_spans
+from tuning_data.store.disk import map_file, scratch_beside, writing
 from tuning_data.store.ragged import Ragged, offsets_of
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -40,6 +40,8 @@ def prefix_at(path: str) -> str | None:
 
 @dataclass(frozen=True)
 class Index:
+    """What an `.idx` file says: the type of the ids, and where sequences and documents lie in the `.bin`."""
+
     dtype: np.dtype
     lengths: np.ndarray  # of the sequences
     documents: np.ndarray  # their boundaries, as numbers of sequences
@@ -100,7 +102,7 @@ class Index:
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class MappedShard:
     """Documents of a `.bin`, mapped and never copied. Keys are hashed only `by_content`, as that reads every token."""
 
     prefix: str
@@ -110,7 +112,7 @@ class Stretch:
     by_content: bool
 
     @classmethod
-    def all_of(cls, prefix: str, *, tokens: int = 1 << 26, by_content: bool = False) -> list["Stretch"]:
+    def all_of(cls, prefix: str, *, tokens: int = 1 << 26, by_content: bool = False) -> list["MappedShard"]:
         index = Index.read(prefix)
         edges = index.edges[index.documents]
         if (np.diff(edges) >= 2**31).any():
@@ -142,15 +144,15 @@ class Stretch:
     def open(self) -> EncodedShard:
         ids = self.ids()
         count = len(ids)
-        no_records = Ragged(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
-        lines, traits = np.zeros(count, np.int32), np.full(count, Trait.DOCUMENT, np.uint8)
+        no_extras = Ragged(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+        lines, flags = np.zeros(count, np.int32), np.full(count, RowFlag.DOCUMENT, RowFlag.DTYPE)
         return EncodedShard(
             TokenBlock(ids, whole_spans(ids.lengths)),
             np.arange(count, dtype=np.int32),
-            no_records,
+            no_extras,
             lines,
             self._keys,
-            traits,
+            flags,
             [],
         )
 

@@ -31,6 +31,8 @@ def sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ragged:
+    """Lists end to end: `[[7, 8], [], [9]]` has the `values` `[7, 8, 9]` and the `offsets` `[0, 2, 2, 3]`."""
+
     values: np.ndarray
     offsets: np.ndarray
 

@@ -1,0 +1,91 @@
+"""An option means the same in a stream as in indexed data."""
+
+from collections import Counter
+
+import pytest
+
+from tests.released import positions
+from tests.released.inputs import write_inputs
+from tests.samples import chats, documents, first_ids, numbered
+from tuning_data import DataError
+
+TEXT = [{"input_ids": [number] * (5 + number % 23)} for number in range(100, 160)]
+COUNTS = "rows_read", "rows_kept", "rows_cut", "dropped", "notes", "tokens", "trained_tokens", "tokens_cut"
+
+
+@pytest.fixture
+def both(make):
+    return lambda *given, **keys: (make(*given, **keys), make(*given, **keys, streaming=True, buffer_size=16))
+
+
+@pytest.mark.parametrize(
+    ("entry", "keys"),
+    [
+        ({"path": chats(50), "max_samples": 30}, {"train_on": "last", "default_system": "s"}),
+        ({"path": chats(50), "max_length": 60}, {"overflow": "drop", "packing": True}),
+        (
+            {"path": [*chats(30), {"x": 1}], "handlers": [lambda row: None if "7 " in str(row) else row]},
+            {"on_bad_row": "skip"},
+        ),
+        ({"path": TEXT}, {"stage": "pt", "max_length": 8, "packing": False, "overlap": 2, "bos_every_row": True}),
+        ({"path": TEXT}, {"stage": "pt", "max_length": 8, "pack_documents": "best_fit"}),
+    ],
+)
+def test_the_documents_and_the_counts_are_equal(both, entry, keys):
+    indexed, streamed = both(entry, **keys)
+    assert sorted(documents(streamed.train_dataset)) == sorted(documents(indexed.train_dataset))
+    one, other = (data.report.to_dict()["datasets"]["rows"] for data in (indexed, streamed))
+    assert [one[name] for name in COUNTS] == [other[name] for name in COUNTS]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fraction_holds_out_the_same_rows_but_for_the_last_few(both, seed):
+    exact, close = (set(first_ids(data.eval_dataset)) for data in both(numbered(300), eval_size=0.2, seed=seed))
+    assert len(exact) == 60 and (exact <= close or close <= exact) and len(exact ^ close) < 20
+
+
+def test_a_count_holds_out_as_many_rows_and_in_a_stream_the_first(both):
+    indexed, streamed = both(numbered(40), eval_size=5)
+    assert first_ids(streamed.eval_dataset) == list(range(100, 105)) != first_ids(indexed.eval_dataset)
+    for data in (indexed, streamed):
+        assert sorted(first_ids(data.train_dataset) + first_ids(data.eval_dataset)) == list(range(100, 140))
+        assert data.report.datasets["rows"].rows_held_out == 5
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_subsample_by_rows_takes_a_share_of_every_long_document(both, packing):
+    entry = {"path": numbered(40, length=400), "subsample": 0.25, "subsample_by": "rows"}
+    for data in both(entry, stage="pt", max_length=10, packing=packing):
+        rows = Counter(first_ids(data.train_dataset))
+        assert rows.total() == pytest.approx(400, abs=2) and len(rows) == 40 and max(rows.values()) < 25
+        assert data.report.datasets["rows"].tokens == 10 * rows.total()
+
+
+def test_rows_that_subsampling_leaves_nothing_of_are_counted(both):
+    for data in both({"path": chats(200), "subsample": 0.25, "subsample_by": "rows"}, max_length=70):
+        served, report = len(list(data.train_dataset)), data.report.datasets["rows"]
+        assert served == pytest.approx(50, abs=4) and 0 < report.rows_cut < served
+        assert (report.rows_kept, report.dropped) == (served, {"subsample": 200 - served})
+
+
+@pytest.mark.parametrize("unit", ["documents", "rows"])
+def test_weights_are_shares_of_what_subsampling_leaves(both, unit):
+    entries = [{"path": numbered(1600, first=1000), "subsample": 0.25, "subsample_by": unit}, numbered(900, first=3000)]
+    for data in both(datasets=entries, mix="interleave"):
+        served = Counter(index < 3000 for index in first_ids(data.train_dataset))
+        assert served[True] / served.total() == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_run_that_began_subsampling_by_documents_goes_on_so_from_its_later_checkpoints(smol, caplog):
+    write_inputs()
+    data = positions.data_of("subsample_by_rows", {"smol": smol})
+    old, later, fresh = (data.train_dataloader(2) for _ in range(3))
+    old.load_state_dict(positions.sample_of("subsample_by_rows")["position"])
+    list(old)
+    assert "goes on being subsampled by documents" in caplog.text
+    later.load_state_dict(old.state_dict())
+    fresh.set_epoch(1)
+    one, other, new = ([batch["input_ids"].tolist() for batch in loader] for loader in (old, later, fresh))
+    assert one == other != new
+    with pytest.raises(DataError, match="edition 99.*Upgrade"):
+        later.load_state_dict(old.state_dict() | {"edition": 99})

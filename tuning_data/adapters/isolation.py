@@ -1,0 +1,129 @@
+"""Whether a model, as it will be trained, keeps the documents of a pack apart."""
+
+import inspect
+import logging
+import sys
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from tuning_data.adapters.miniature import miniature_of
+from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole, unwrapped
+from tuning_data.adapters.pack_trial import fault_in_trial
+from tuning_data.adapters.parallelism import UlyssesCollator, parallelism_of, why_split_breaks_packs
+from tuning_data.collators import PackedCollator
+from tuning_data.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# A function that a model's source file has, and the package whose kernel takes its place.
+_KERNELS = {
+    "torch_chunk_gated_delta_rule": "flash-linear-attention",
+    "mamba2_chunk_scan": "mamba-ssm",
+    "causal_conv1d_fn": "causal-conv1d",
+}
+_KERNELS_WITHOUT_BOUNDARIES = "mamba_selective_scan", "chunk_kimi_delta_attention"
+
+
+class PackCheck(TrainerCallback):
+    """Refuses packs that would leak. As a callback, it sees the model once the trainer has loaded and wrapped it.
+
+    It also tells `collator` whether the model needs each batch as a single line.
+    """
+
+    def __init__(self, collator: PackedCollator, pack_length: int, lines: int, remedy: str) -> None:
+        self._collator, self._pack_length, self._lines, self._remedy = collator, pack_length, lines, remedy
+        self._passed: int | None = None
+
+    def check_early(self, model: Any, args: Any) -> None:
+        """Not a name, nor a model that the trainer will move to a GPU: the trial is quicker and truer there."""
+        inner = unwrapped(model)
+        if inner and (_is_on_its_device(inner, args) or not is_whole(inner)):
+            self._check(model, args)
+        else:
+            self._refuse(why_split_breaks_packs(model, args))
+
+    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._check(model, args)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._refuse(why_split_breaks_packs(model, args))
+
+    def why_packs_leak(self, model: Any, args: Any) -> str | None:
+        """The reason, or None for a model that isolates documents."""
+        if reason := why_split_breaks_packs(model, args) or _why_adapter_leaks(model):
+            return reason
+        if self._passed == id(model):
+            return None
+        inner = unwrapped(model)
+        if inner is None:
+            logger.warning("Packs were not checked for leaks, as %s is no Transformers model.", type(model).__name__)
+            return None
+        if getattr(inner.config.get_text_config(), "alibi", False):  # a trial is too short to show it
+            return "ALiBi's biases ignore `position_ids`, so far into a pack they lose their precision"
+        # The kernels of other kinds of layer take one line only, and so does flash attention under Ulysses.
+        self._collator.flatten = bool(_unusual_layers(inner)) or parallelism_of(args).sp_enabled
+        if fault := self._fault(inner, args):
+            return _explained(inner, fault)
+        self._passed = id(model)
+        return None
+
+    def _check(self, model: Any, args: Any) -> None:
+        self._refuse(self.why_packs_leak(model, args))
+
+    def _refuse(self, reason: str | None) -> None:
+        if reason:
+            raise ConfigError(f"Packing is refused, as documents could leak into each other: {reason}. {self._remedy}")
+
+    def _fault(self, model: Any, args: Any) -> str | None:
+        attention, device = attention_of(model, args), args.device
+        needs_gpu = attention not in DENSE_ATTENTION and device.type == "cpu"
+        can_run = is_whole(model) and _is_on_its_device(model, args) and not needs_gpu
+        trial = f"a trial of {type(model).__name__}{'' if can_run else ', on a small model of its config'}"
+        trial += "" if attention in DENSE_ATTENTION else f", under {attention}"
+        # GPU kernels take half precision only.
+        half = torch.float16 if args.fp16 else torch.bfloat16
+        uses_half = device.type == "cuda" and (args.bf16 or args.fp16 or model.dtype != torch.float32)
+        unpadded = replace(self._collator, pad_to_multiple_of=None)
+        collator = UlyssesCollator(unpadded) if parallelism_of(args).sp_enabled else unpadded
+        try:
+            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+                subject = model if can_run else miniature_of(model, attention).to(device)
+                with torch.autocast("cuda", half, enabled=uses_half):
+                    fault = fault_in_trial(subject, collator, self._lines, self._pack_length)
+        except Exception as error:  # a model can raise anything, and then nothing has been shown
+            cause = str(error).strip().split("\n")[0].rstrip(".")[:200]
+            return f"{trial} failed ({type(error).__name__}: {cause})"
+        return fault and f"in {trial}, {fault}"
+
+
+def _is_on_its_device(model: Any, args: Any) -> bool:
+    return model.device.type == args.device.type
+
+
+def _why_adapter_leaks(model: Any) -> str | None:
+    for adapter in getattr(getattr(model, "module", model), "peft_config", {}).values():
+        if adapter.is_prompt_learning:
+            return f"{type(adapter).__name__} adds virtual tokens, and all of a row's documents then see each other"
+    return None
+
+
+def _unusual_layers(model: Any) -> list[str]:
+    return sorted(set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PLAIN_LAYERS)
+
+
+def _explained(model: Any, fault: str) -> str:
+    """The trial has decided. This adds the likely cause."""
+    name, source = type(model).__name__, sys.modules[type(model).__module__]
+    if kernels := [package for function, package in _KERNELS.items() if hasattr(source, function)]:
+        kinds = ", ".join(_unusual_layers(model)) or "recurrent"
+        carries = f"{name} has layers ({kinds}) that carry state from one document to the next"
+        if any(hasattr(source, function) for function in _KERNELS_WITHOUT_BOUNDARIES):
+            return f"{carries}, with any kernel"
+        return f"{carries} unless they run on a GPU, with {' and '.join(kernels)} installed; {fault}"
+    if "position_ids" not in inspect.signature(model.base_model.forward).parameters:
+        return f"{name} does not read `position_ids`, which mark where documents start"
+    return fault

@@ -1,0 +1,72 @@
+"""A small model built from a large one's config, to try packs on where the model itself cannot be run."""
+
+import copy
+from itertools import pairwise
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, PreTrainedConfig
+
+from tuning_data.adapters.models import DENSE_ATTENTION, set_attention
+
+_LAYER_COUNTS = "num_hidden_layers", "depth"
+_VOCABULARY = 512
+_FEED_FORWARD = 16
+_LIKE_FLASH = "tuning_data_trial"
+
+
+def miniature_of(model: Any, attention: str) -> Any:
+    """It has random weights, and each kind of layer at its true width, since other sizes are derived from that."""
+    config = copy.deepcopy(model.config)
+    _shrink(config)
+    if "flash" in attention:
+        AttentionInterface.register(_LIKE_FLASH, _attend_like_flash)
+        set_attention(config, _LIKE_FLASH)
+    elif attention not in DENSE_ATTENTION:  # flex attention is given the same mask as sdpa
+        set_attention(config, "sdpa")
+    return type(model)(config)
+
+
+def _shrink(config: Any) -> None:
+    keys = vars(config)
+    for name in _LAYER_COUNTS:
+        stored = config.attribute_map.get(name, name)
+        if isinstance(count := getattr(config, name, None), int):
+            per_layer = {key: own for key, own in keys.items() if isinstance(own, list | tuple) and len(own) == count}
+            kinds = [own for own in per_layer.values() if own and isinstance(own[0], str)]
+            kept = min(max([2, *(own.index(kind) + 1 for own in kinds for kind in own)]), count)
+            keys.update({stored: kept} | {key: own[:kept] for key, own in per_layer.items()})
+    for key, value in keys.items():
+        if isinstance(value, PreTrainedConfig):
+            _shrink(value)
+        elif type(value) is not int:
+            continue
+        elif "vocab_size" in key:
+            keys[key] = min(value, _VOCABULARY)
+        elif "intermediate_size" in key or "ffn_hidden_size" in key:
+            keys[key] = min(value, _FEED_FORWARD)
+        elif key in ("pad_token_id", "num_kv_shared_layers"):
+            keys[key] = 0
+
+
+def _attend_like_flash(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """Learns where documents start as flash attention does: from `cu_seq_lens_q`, or from one line's positions."""
+    lines, heads, length, _ = query.shape
+    edges, positions = options.get("cu_seq_lens_q"), options.get("position_ids")
+    if edges is not None:
+        starts = edges[:-1].tolist()
+    elif lines == 1 and positions is not None:
+        starts = (positions.flatten() == 0).nonzero().flatten().tolist()
+    else:
+        starts = list(range(0, lines * length, length))
+    flat = [
+        each.repeat_interleave(heads // each.shape[1], dim=1).transpose(0, 1).flatten(1, 2)
+        for each in (query, key, value)
+    ]
+    documents = [
+        torch.nn.functional.scaled_dot_product_attention(*(each[:, start:stop] for each in flat), is_causal=True)
+        for start, stop in pairwise([*starts, lines * length])
+    ]
+    return torch.cat(documents, dim=1).transpose(0, 1).unflatten(0, (lines, length)).contiguous(), None

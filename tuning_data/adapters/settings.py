@@ -1,0 +1,113 @@
+"""The settings without which stock trainers go silently wrong. `docs/training.md` gives the reason for each."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from tuning_data.adapters.models import keep_4bit_weights_trainable, unwrapped
+from tuning_data.adapters.stock_trainers import StockTrainer, is_arguments_of
+from tuning_data.errors import show
+from tuning_data.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
+
+BY_LENGTH = "group_by_length", "batch_rebalance"  # values of `train_sampling_strategy`
+# `SFTConfig`'s arguments for preparing rows, which the recipe has done. Each names what takes its place.
+DECIDED_BY_RECIPE = {
+    **dict.fromkeys(("packing", "packing_strategy", "eval_packing"), "the recipe's `packing` decides"),
+    **dict.fromkeys(("assistant_only_loss", "completion_only_loss"), "the recipe's `train_on` decides"),
+    "padding_free": "the recipe's `packing` and `batch_tokens` decide",
+    "truncation_mode": "the recipe's `overflow` decides",
+    "dataset_text_field": "the recipe's `columns` decides",
+    "dataset_num_proc": "the recipe's `num_workers` decides",
+    "shuffle_dataset": "the trainer's sampler shuffles",
+}
+
+
+class Settings:
+    """Changes a trainer's arguments and model. It logs what it changed, and what it could not."""
+
+    def __init__(self, model: Any, args: Any) -> None:
+        self.model, self.args = model, args
+        self._changes: list[str] = []
+        self._failures: list[str] = []
+
+    def set(self, owner: Any, name: str, value: Any, reason: str) -> None:
+        if not hasattr(owner, name):
+            lacking = "the model is not loaded yet" if owner is None else f"{type(owner).__name__} has no such setting"
+            self._failures.append(f"{name}={value!r} ({reason}), as {lacking}")
+        elif getattr(owner, name) != value:
+            setattr(owner, name, value)
+            self._changes.append(f"{name}={value!r} ({reason})")
+
+    def reset(self, name: str, reason: str) -> None:
+        """An argument that would have no effect goes back to its default. Not every trainer has each of these."""
+        for field in dataclasses.fields(self.args):
+            if field.name == name:
+                self.set(self.args, name, field.default, reason)
+
+    def log(self) -> None:
+        if self._changes and self.args.process_index == 0:
+            logger.warning("Set for the trainer: %s.", "; ".join(self._changes))
+        if self._failures and self.args.process_index == 0:
+            logger.warning("Could not be set for the trainer, so see to it yourself: %s.", "; ".join(self._failures))
+
+
+def set_for_model(settings: Settings, pipeline: Pipeline, trainer: StockTrainer, pad_token_id: int) -> None:
+    model = settings.model
+    keep_4bit_weights_trainable(model)
+    if trainer.peft_task == "SEQ_CLS" and hasattr(model, "config"):  # for a name, the trainer sets it as it loads
+        settings.set(model.config.get_text_config(), "pad_token_id", pad_token_id, "the score is read before padding")
+    if pipeline.task.support.encoder_decoder:
+        # Trainer reads this if it is there, and otherwise guesses from the signature of `forward`.
+        if (inner := unwrapped(model) or model) is not None and not isinstance(inner, str):
+            inner.accepts_loss_kwargs = getattr(inner, "accepts_loss_kwargs", True)
+        settings.set(inner, "accepts_loss_kwargs", False, "or the loss would grow with accumulation")
+
+
+def set_for_tokens(settings: Settings, pipeline: Pipeline) -> None:
+    """For a trainer that is served finished rows, and must leave them alone."""
+    args = settings.args
+    settings.set(args, "remove_unused_columns", False, "the collator needs every column")
+    if is_arguments_of("sft", args):
+        skipping = (getattr(args, "dataset_kwargs", None) or {}) | {"skip_prepare_dataset": True}
+        settings.set(args, "dataset_kwargs", skipping, "rows are prepared already")
+    if is_arguments_of("sft", args) or is_arguments_of("reward", args) or hasattr(args, "max_length"):
+        settings.set(args, "max_length", None, "rows are cut already")
+    for name, reason in DECIDED_BY_RECIPE.items():
+        settings.reset(name, reason)
+    if pipeline.config.batch_tokens:
+        for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+            settings.set(args, name, 1, "with `batch_tokens`, each row is a batch")
+
+
+def set_for_prompts(settings: Settings, pipeline: Pipeline) -> None:
+    """For a trainer that generates replies."""
+    settings.reset("train_sampling_strategy", "this trainer has its own sampler")
+    if kwargs := next((entry.chat_template_kwargs for entry in pipeline.training), None):
+        own = getattr(settings.args, "chat_template_kwargs", None) or {}
+        if differing := [key for key in kwargs.keys() & own.keys() if kwargs[key] != own[key]]:
+            logger.warning("The trainer's `chat_template_kwargs` override the recipe's %s.", show(differing))
+        settings.set(settings.args, "chat_template_kwargs", kwargs | own, "the trainer applies the template")
+
+
+def set_for_text(settings: Settings, pipeline: Pipeline, trainer: StockTrainer, train_rows: int | None) -> None:
+    """For a trainer that tokenizes and cuts for itself, and treats the rows of every dataset alike."""
+    args, batch_size = settings.args, settings.args.per_device_train_batch_size
+    if args.train_sampling_strategy in BY_LENGTH:
+        settings.reset("train_sampling_strategy", "this trainer's rows have no length to group by")
+    longest = max((entry.max_length for entry in pipeline.training), default=pipeline.config.max_length)
+    settings.set(args, "max_length", longest, "the recipe's limit, by which rows were counted")
+    if hasattr(args, "truncation_mode"):  # the trainers without it always keep the start
+        settings.set(args, "truncation_mode", "keep_start", "as rows were counted")
+    if trainer.mismatches_rows and batch_size > 1 and (train_rows or 0) % batch_size == 1:
+        settings.set(args, "dataloader_drop_last", True, "a last batch of one would pair a prompt with its own answer")
+    for entry in pipeline.training:
+        if entry.max_length < longest and entry.overflow == "truncate":
+            logger.warning(
+                "The trainer cuts every row at %s tokens, so the rows of %r that the report counts as cut at %s "
+                "keep more. To hold that dataset to its own limit, set `overflow: drop`.",
+                longest,
+                entry.name,
+                entry.max_length,
+            )

@@ -1,0 +1,160 @@
+"""The arguments of a stock trainer: the model, its settings, the datasets, the collator and our callbacks."""
+
+import copy
+import logging
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from transformers import TrainerCallback
+
+from tuning_data.adapters.batching import Batching, BatchLayoutCallback, batching_for
+from tuning_data.adapters.embeddings import EmbeddingsCallback
+from tuning_data.adapters.serving import Serving, one_or_many
+from tuning_data.adapters.settings import (
+    BY_LENGTH,
+    Settings,
+    set_for_model,
+    set_for_prompts,
+    set_for_text,
+    set_for_tokens,
+)
+from tuning_data.adapters.stock_trainers import is_arguments_of, refuse_unshown_tools, trainer_of
+from tuning_data.adapters.stop_tokens import ReplyTokens, StopTokenCallback, reply_tokens, set_eos_token
+from tuning_data.adapters.stream_in_trainer import endless_dataset
+from tuning_data.errors import ConfigError, show
+from tuning_data.store.rows import Rows, WithColumn, as_dicts, with_seq_lengths
+from tuning_data.stream.lanes import Lane
+from tuning_data.stream.position import EDITION
+from tuning_data.stream.stream import Stream
+from tuning_data.tasks.token_batches import in_token_batches
+
+logger = logging.getLogger(__name__)
+
+SFT_DEFAULT_LENGTH = 1024
+_SAMPLE_ROWS = 128  # that are read to see how replies end
+
+
+def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[str]) -> dict[str, Any]:
+    """`named_tokens` are those that the recipe's `tokenizer` section asks for."""
+    pipeline, task, train, settings = serving.pipeline, serving.task, serving.train, Settings(model, args)
+    processing_class = _processing_class(serving, args)
+    pad_token_id = getattr(processing_class, "tokenizer", processing_class).pad_token_id
+    _make_settings(serving, settings, pad_token_id)
+    batching = None if task.serves_text else _batching(serving, settings, pad_token_id)
+
+    replies = _reply_tokens(serving)
+    embeddings = EmbeddingsCallback(pipeline.tokenizer, named_tokens, replies)
+    embeddings.check(model, args)
+    stop_tokens = StopTokenCallback(replies, processing_class)
+    stop_tokens.apply(model, args)
+    callbacks: list[Any] = [_EpochCallback(serving.epoch)] if task.has_noise else []
+    callbacks += [batching.pack_check] if batching and batching.pack_check else []
+    callbacks += [BatchLayoutCallback(bool(batching.pack_check))] if batching and pipeline.config.batch_tokens else []
+    callbacks += [embeddings, stop_tokens]
+
+    if isinstance(train, Stream):
+        train_dataset = endless_dataset(train, task, settings, callbacks, adds_seq_lengths=_may_be_cut(serving, args))
+    else:
+        train_dataset = serving.for_training(_for_trainer(train, serving, args, batching))
+    evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}
+    settings.log()
+    return {
+        "model": model,
+        "args": args,
+        "train_dataset": train_dataset,
+        "eval_dataset": one_or_many({name: serving.for_evaluation(rows) for name, rows in evaluation.items()}),
+        "callbacks": callbacks,
+        "processing_class": processing_class,
+        **({"data_collator": batching.collator} if batching else {}),
+    }
+
+
+def _processing_class(serving: Serving, args: Any) -> Any:
+    """A copy, since it gains a template, a pad token or an EOS, from us or from the trainer."""
+    pipeline = serving.pipeline
+    processing_class = copy.deepcopy(pipeline.processor or pipeline.tokenizer)
+    processing_class.chat_template = pipeline.chat_template or processing_class.chat_template
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    for name in ("eos_token", "pad_token"):
+        if (token := getattr(args, name, None)) and token not in tokenizer.get_vocab():
+            raise ConfigError(f"The trainer's `{name}` {show(token)} is not in the vocabulary. Set `tokenizer.{name}`.")
+    tokenizer.pad_token = getattr(args, "pad_token", None) or tokenizer.convert_ids_to_tokens(serving.pad_token_id)
+    if (eos := getattr(args, "eos_token", None)) and eos != tokenizer.eos_token:
+        logger.warning(
+            "The trainer's `eos_token` becomes the saved tokenizer's EOS, and does not change prepared rows. "
+            "To end texts with it, set `tokenizer.eos_token` in the recipe."
+        )
+        set_eos_token(processing_class, eos)
+    return processing_class
+
+
+def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> None:
+    pipeline, trainer = serving.pipeline, trainer_of(serving.task, settings.args)
+    train = [] if isinstance(serving.train, Stream) else [serving.train]
+    refuse_unshown_tools(trainer, [*train, *serving.evaluation.values()])
+    settings.reset("sortish_sampler", "no trainer reads it; `train_sampling_strategy` groups by length")
+    if trainer.generates:
+        set_for_prompts(settings, pipeline)
+    elif serving.task.serves_text:
+        set_for_text(settings, pipeline, trainer, len(train[0].lengths) if train else None)
+    else:
+        set_for_tokens(settings, pipeline)
+    set_for_model(settings, pipeline, trainer, pad_token_id)
+
+
+def _batching(serving: Serving, settings: Settings, pad_token_id: int) -> Batching:
+    args, collator = settings.args, copy.copy(serving.collator)
+    collator.pad_token_id = pad_token_id
+    lines = max(args.per_device_train_batch_size, args.per_device_eval_batch_size if serving.evaluation else 1)
+    batching = batching_for(
+        serving.task, collator, settings.model, args, pack_length=max(_limits(serving)), lines=lines
+    )
+    if (batching.pack_check or serving.pipeline.config.batch_tokens) and args.accelerator_config.dispatch_batches:
+        settings.set(args.accelerator_config, "dispatch_batches", False, "it would cut up a batch's tensors")
+    return batching
+
+
+def _for_trainer(rows: Rows, serving: Serving, args: Any, batching: Batching | None) -> Rows:
+    if batching is None:
+        return rows
+    if budget := serving.pipeline.config.batch_tokens:
+        rows = in_token_batches(rows, budget, flatten=bool(batching.pack_check), multiple=batching.multiple)
+    elif _may_be_cut(serving, args) and rows.lengths.max() > SFT_DEFAULT_LENGTH:
+        rows = with_seq_lengths(rows)
+    if args.train_sampling_strategy in BY_LENGTH:  # the sampler reads this column in place of the tokens
+        rows = WithColumn(rows, pa.field(args.length_column_name, pa.int64()), rows.lengths.take)
+    return rows
+
+
+def _may_be_cut(serving: Serving, args: Any) -> bool:
+    """SFTTrainer turns plain arguments into its own, and then cuts rows at its default length."""
+    return serving.task.is_causal_lm and not is_arguments_of("sft", args)
+
+
+def _limits(serving: Serving) -> set[int]:
+    return {entry.max_length for entry in serving.pipeline.training} or {serving.pipeline.config.max_length}
+
+
+def _reply_tokens(serving: Serving) -> ReplyTokens:
+    if not serving.task.teaches_replies:
+        return ReplyTokens()
+    if isinstance(serving.train, Stream):
+        buffer = next(serving.train.buffers.with_size(_SAMPLE_ROWS).of_lane(Lane(), None, EDITION))
+        rows, indices = buffer.rows, buffer.order[:_SAMPLE_ROWS]
+    else:
+        count = len(serving.train.lengths)
+        rows, indices = serving.train, np.linspace(0, count - 1, min(count, _SAMPLE_ROWS)).astype(np.int64)
+    sample = []
+    if rows and len(indices):
+        names = [name for name in ("labels", "seq_lengths", "prompt") if name in rows.schema.names]
+        sample = as_dicts(rows, indices, names, arrays=True)
+    return reply_tokens(serving.pipeline.tokenizer, serving.pipeline.turn_tokens, sample, _limits(serving))
+
+
+class _EpochCallback(TrainerCallback):
+    def __init__(self, epoch: Any) -> None:
+        self._epoch = epoch
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._epoch.fill_(int(state.epoch or 0))

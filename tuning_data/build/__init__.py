@@ -1,1 +1,0 @@
-"""Running the steps: which process encodes which shard, and when stored results still hold."""

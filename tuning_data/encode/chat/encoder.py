@@ -1,0 +1,217 @@
+"""A conversation to its text and trained spans, by the model's own template. `__init__.py` has an example."""
+
+import re
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any
+
+import msgspec
+
+from tuning_data.config import DatasetConfig
+from tuning_data.encode.chat.quirks import TemplateQuirks, say, without_reasoning
+from tuning_data.encode.chat.renderer import Chat, Renderer
+from tuning_data.encode.chat.replies import ReplyFinder, ReplyMap, cannot_locate
+from tuning_data.encode.chat.skeleton import Outliner, Skeleton, Slot
+from tuning_data.encode.chat.stencil import Span
+from tuning_data.encode.chat.turns import Turns
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
+from tuning_data.errors import BadRow, show
+from tuning_data.read.messages import Message
+from tuning_data.read.shards import Record
+from tuning_data.store.block import RowFlag
+
+_MAX_SHAPES = 20_000
+_content_of = itemgetter("content")
+
+
+class Rendered(msgspec.Struct, gc=False):
+    """`spans` is `start, stop, start, stop...`, and `typed` is where control tokens typed in messages start."""
+
+    text: str
+    spans: list[int]
+    typed: Sequence[int]
+    flags: int
+    is_prefix: bool = False
+
+
+class ChatEncoder:
+    """Renders conversations with one template, and says which characters are the trained replies."""
+
+    def __init__(
+        self,
+        reference: ReferenceTokenizer,
+        template: str | dict[str, str],
+        config: DatasetConfig,
+        image_token: str = "",
+    ) -> None:
+        self.renderer = Renderer(reference.tokenizer, template, config.chat_template_kwargs)
+        self.quirks = TemplateQuirks(self.renderer, image_token)
+        self.turns = Turns(self.renderer, self.quirks, reference.added_tokens, reference.tokenizer.eos_token)
+        self._finder = ReplyFinder(self.renderer, self.quirks, self.turns)
+        self._outliner = self._outliner_with(frozenset())
+        self._reply_maps: dict[Hashable, ReplyMap] = {}
+        self._drops_reasoning = config.reasoning == "drop"
+
+    def render(self, messages: list[Message], record: Record, trained: list[int]) -> list[Rendered]:
+        """One text; or one for each trained reply, if the template drops part of a reply once it is history."""
+        chat, reply_map = self._mapped(messages, record, False)
+        if reply_map.lost:
+            in_history = [
+                slot.kind for slot in reply_map.lost if slot.message in trained and slot.message < len(messages) - 1
+            ]
+            if in_history and (self.quirks.renders_calls or "tool call" not in in_history):
+                rows = [self.render_whole(messages[: index + 1], record, [index]) for index in trained]
+                return [msgspec.structs.replace(row, is_prefix=True) for row in rows]
+        return [self._located(chat, reply_map, trained, False, chat.messages is not messages)]
+
+    def render_whole(
+        self, messages: list[Message], record: Record, trained: list[int], *, prompt: bool = False
+    ) -> Rendered:
+        chat, reply_map = self._mapped(messages, record, prompt)
+        return self._located(chat, reply_map, trained, prompt, chat.messages is not messages)
+
+    def as_served(self, messages: list[Message], record: Record) -> Chat:
+        """For a trainer that applies the template itself."""
+        return self._chat(self.quirks.adapt(self._restated(messages)), record)
+
+    def _mapped(self, messages: list[Message], record: Record, prompt: bool) -> tuple[Chat, ReplyMap]:
+        chat = self._chat(messages, record)
+        shape = self._outliner.shape(chat)
+        reply_map = self._reply_maps.get((shape, prompt))
+        if reply_map is not None and reply_map.is_plain:  # it holds no tag, and so no reasoning
+            return chat, reply_map
+        if (restated := self._restated(messages)) != messages:
+            chat = chat.with_messages(restated)
+            shape = self._outliner.shape(chat)
+        return chat, self._reply_map(shape, chat, prompt)
+
+    def _chat(self, messages: list[Message], record: Record) -> Chat:
+        kwargs = self.renderer.kwargs
+        if "chat_template_kwargs" in record:
+            kwargs = kwargs | record["chat_template_kwargs"]
+        return Chat(messages, record.get("tools"), kwargs)
+
+    def _restated(self, messages: list[Message]) -> list[Message]:
+        """With each reply's reasoning where the template reads it."""
+        restate = without_reasoning if self._drops_reasoning else self.quirks.restate_reasoning
+        return [restate(message) if message["role"] == "assistant" else message for message in messages]
+
+    def _located(
+        self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, is_restated: bool
+    ) -> Rendered:
+        flags = RowFlag.REASONING_MOVED if is_restated else 0
+        if reply_map.lost or reply_map.unclosed or reply_map.joined:
+            flags |= self._check_map(chat, reply_map, trained)
+        if reply_map.stencil and not self.renderer.has_disagreed:
+            contents = tuple(map(_content_of, chat.messages))
+            if text := reply_map.stencil.fill(contents):
+                if self.renderer.is_check_due():
+                    self.renderer.check(text, chat.with_messages(self.quirks.adapt(chat.messages)), prompt)
+                edges = list(accumulate(map(len, contents), initial=0))
+                return Rendered(text, _trained_spans(reply_map.stencil.spans, edges, trained), (), flags)
+        return self._rendered(chat, reply_map, trained, prompt, flags)
+
+    def _rendered(self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, flags: int) -> Rendered:
+        is_ready = reply_map.is_plain and self.quirks.takes_plain_text
+        adapted = chat if is_ready else chat.with_messages(self.quirks.adapt(chat.messages))
+        text = self.renderer.render(adapted, prompt, is_plain=reply_map.is_plain or _is_text_alone(chat))
+        edges = reply_map.edges(text)
+        if edges is None:  # a message holds a marker that is no tag, such as the word "Assistant"
+            reply_map = self._reply_map(self._outliner_with(reply_map.markers).shape(chat), chat, prompt)
+            edges = reply_map.edges(text := self.renderer.reference(adapted, prompt))
+            if edges is None:
+                raise cannot_locate("each message of this row lies")
+        spans = _trained_spans(reply_map.spans, edges, trained)
+        if not reply_map.is_plain or len(text) != reply_map.own_length + sum(map(len, map(_content_of, chat.messages))):
+            self._check_contents(chat, text, trained, spans)
+        return Rendered(text, spans, [edges[edge] for edge in reply_map.typed] if reply_map.typed else (), flags)
+
+    def _check_map(self, chat: Chat, reply_map: ReplyMap, trained: list[int]) -> int:
+        """Refuse what the template cannot show, and give the flags of what it only falls short on."""
+        if any(0 < len(group.intersection(trained)) < len(group) for group in reply_map.joined):
+            raise BadRow(
+                "the chat template merges two consecutive assistant messages, and only one of them is trained. "
+                "Give both the same `train` flag, or join them."
+            )
+        # Some templates render calls, and expect the system prompt to describe the tools.
+        lost = [slot for slot in reply_map.lost if slot.kind != "tools" or not self.quirks.renders_calls]
+        _refuse_losses(lost, chat, trained)
+        flags = RowFlag.TOOLS_NOT_SHOWN if len(lost) < len(reply_map.lost) else 0
+        return flags | (0 if reply_map.unclosed.isdisjoint(trained) else RowFlag.NO_END_TOKEN)
+
+    def _check_contents(self, chat: Chat, text: str, trained: list[int], spans: list[int]) -> None:
+        """The skeleton shows what a template does with any text; this shows what it did with this row's."""
+        trained_text = "".join([text[start:stop] for start, stop in zip(spans[::2], spans[1::2])])
+        for index, message in enumerate(chat.messages):
+            content, place = message.get("content"), trained_text if index in trained else text
+            if (
+                type(content) is str
+                and (index in trained or message["role"] == "user")
+                and content.strip() not in place
+            ):
+                self._check_words(content, place, index)
+
+    def _reply_map(self, shape: tuple[Any, ...], chat: Chat, prompt: bool) -> ReplyMap:
+        reply_map = self._reply_maps.get((shape, prompt))
+        if reply_map is None:
+            if len(self._reply_maps) >= _MAX_SHAPES:
+                self._reply_maps.clear()
+            reply_map = self._reply_maps[shape, prompt] = self._finder.find(Skeleton(shape, chat.kwargs), prompt)
+            self.renderer.check_next()
+        return reply_map
+
+    def _outliner_with(self, markers: frozenset[str]) -> Outliner:
+        return Outliner(self.turns.tags | markers, self.turns.control, self.renderer.source)
+
+    def _check_words(self, content: str, rendered: str, index: int) -> None:
+        """A template may trim, escape or restyle a message, but all of its words must be there."""
+        position, rendered = 0, rendered.casefold()
+        for word in re.findall(r"\w+", " ".join(self._outliner.runs(content)).casefold()):
+            found = rendered.find(word, position)
+            position = max(found, position)
+            if (
+                found < 0 and f"/{word}" not in self.renderer.source
+            ):  # a switch such as /no_think is there to be consumed
+                raise BadRow(
+                    f"the chat template leaves out part of message {index + 1}, from {show(word)}. "
+                    "Fix the row, or set another `chat_template`."
+                )
+
+    def sample(self) -> str:
+        """A rendering that changes with anything beyond the template's text, such as today's date."""
+        return self.renderer.attempt(self.quirks.chat(say("user", "Hello"), say("assistant", "Hello")))
+
+
+def _trained_spans(by_message: dict[int, list[Span]], edges: list[int], trained: list[int]) -> list[int]:
+    spans: list[int] = []
+    for index in trained:
+        if index not in by_message:
+            raise cannot_locate(f"message {index + 1} lies")
+        for start_edge, start_distance, end_edge, end_distance in by_message[index]:
+            start = edges[start_edge] + start_distance
+            if not spans or start >= spans[-1]:
+                spans += start, edges[end_edge] + end_distance
+    return spans
+
+
+def _is_text_alone(chat: Chat) -> bool:
+    return not chat.tools and all(message.keys() <= {"role", "content", "train"} for message in chat.messages)
+
+
+def _refuse_losses(lost: list[Slot], chat: Chat, trained: list[int]) -> None:
+    for slot in sorted(lost, key=lambda slot: (slot.kind != "tool call", slot.message < 0)):
+        message = chat.messages[slot.message]
+        remedy = "Set a `chat_template` that renders it"
+        if slot.kind == "tools":
+            what = "the row's `tools`"
+        elif slot.kind == "tool call":
+            names = ", ".join(show(call["function"]["name"]) for call in message["tool_calls"])
+            what = f"a tool call ({names}) of message {slot.message + 1}"
+        elif slot.message not in trained and (slot.kind == "reasoning" or "tool_calls" in message):
+            continue  # history is served this way too
+        elif slot.kind == "reasoning":
+            what, remedy = f"the reasoning of message {slot.message + 1}", f"{remedy}, or `reasoning: drop`"
+        else:
+            what = f"the content of message {slot.message + 1} ({message['role']})"
+        raise BadRow(f"the chat template leaves out {what}. {remedy}.")

@@ -1,0 +1,162 @@
+"""A conversation's skeleton: its structure and tags, with a placeholder for each run of free text.
+
+Rows of one shape have one skeleton. Its rendering shows what the template writes, where, and what it leaves out.
+"""
+
+import os
+import re
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tuning_data.encode.chat.quirks import THINK_CLOSE, tool_call, tool_definition
+from tuning_data.encode.chat.renderer import Chat
+from tuning_data.encode.chat.turns import any_of
+from tuning_data.read.messages import Message
+
+PLACEHOLDER = re.compile(r"Zq\d+qZ")
+
+_TEXT, _BEFORE_CONTROL = "\0", "\1"
+_STRUCTURE = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+class Slot(NamedTuple):
+    """What a placeholder stands for. `message` is -1 for the tools."""
+
+    message: int
+    kind: str
+    before_control: bool
+
+
+class MessageShape(NamedTuple):
+    role: str
+    content: str | tuple[str | None, ...] | None  # None in place of a part is an image
+    reasoning: str
+    calls: tuple[tuple[bool, str], ...]  # whether it has an id, and its outline
+    answers_call: bool
+    others: bytes
+    train: bool
+
+
+class Outliner:
+    """Reduces a conversation to its shape. A text's outline keeps its tags, and has a stand-in for the rest."""
+
+    def __init__(self, tags: frozenset[str], control: frozenset[str], template: str) -> None:
+        self._tags = re.compile(f"({any_of(tags)})")
+        self._tag_start = os.path.commonprefix(list(tags))  # noqa: RUF071 - these are not paths
+        self._control = control
+        self._template = template
+
+    def shape(self, chat: Chat) -> tuple[Hashable, ...]:
+        """A plain message is just its role."""
+        start, search = self._tag_start, self._tags.search  # `in` rules out most text far sooner than a search
+        shapes: list[Hashable] = []
+        for message in chat.messages:
+            content: Any = message.get("content")
+            is_text = len(message) == 2 and type(content) is str and content and not content.isspace()
+            is_plain = is_text and not (start in content and search(content))
+            shapes.append(message["role"] if is_plain else self._message(message))
+        tools = (len(chat.tools), self._nested(chat.tools)) if chat.tools else None
+        return tools, _encode(chat.kwargs) if chat.kwargs else None, *shapes
+
+    def runs(self, text: str) -> list[str]:
+        return self._tags.split(text)[::2]
+
+    def _message(self, message: Message) -> MessageShape:
+        role, content = message["role"], message.get("content")
+        calls = tuple(("id" in call, self._nested(call["function"])) for call in message.get("tool_calls", ()))
+        if isinstance(content, list):
+            content = tuple(self._text(part["text"]) if "text" in part else None for part in content)
+        elif content is not None:
+            content = self._text(content)
+            if role == "assistant" and not calls and _TEXT not in content:
+                content += _TEXT
+        others = {
+            key: "tool" if key == "name" and role == "tool" else value
+            for key, value in message.items()
+            if key not in _STRUCTURE and key != "train" and str(key) in self._template
+        }
+        reasoning = self._text(message.get("reasoning_content", ""))
+        return MessageShape(
+            role, content, reasoning, calls, "tool_call_id" in message, _encode(others), bool(message.get("train"))
+        )
+
+    def _text(self, text: str) -> str:
+        if not text:
+            return ""
+        outline = ""
+        for index, piece in enumerate(self._tags.split(text)):
+            if index % 2:
+                outline += f"{_BEFORE_CONTROL}{piece}{_TEXT}" if piece in self._control else piece
+            elif not piece or piece.isspace():
+                outline += piece
+            else:  # white space after a tag may be the end of a generation prompt
+                outline += (piece[: len(piece) - len(piece.lstrip())] if index else "") + _TEXT
+        return outline
+
+    def _nested(self, value: Any) -> str:
+        """Only the tags within tools and arguments matter, and their order."""
+        text = _encode(value).decode()
+        tags = self._tags.findall(text) if self._tag_start in text else []
+        return self._text("x".join(["", *tags, ""])) if tags else _TEXT
+
+
+class Skeleton:
+    """A conversation of one shape, made of placeholders. `slots` says what each of them stands for."""
+
+    def __init__(self, shape: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tools, _, *shapes = shape
+        self.is_plain = not tools and all(isinstance(each, str) for each in shapes)
+        self.slots: dict[str, Slot] = {}
+        self._calls_made = 0
+        self._unanswered: list[str] = []
+        messages = [self._message(index, message) for index, message in enumerate(shapes)]
+        definitions = None
+        if tools:
+            count, outline = tools
+            outlines = [outline] + [_TEXT] * (count - 1)
+            definitions = [
+                tool_definition(self._fill(_TEXT, -1, "tools"), self._fill(text, -1, "description"))
+                for text in outlines
+            ]
+        self.chat = Chat(messages, definitions, kwargs)
+
+    def _message(self, index: int, shape: str | MessageShape) -> Message:
+        if isinstance(shape, str):
+            return {"role": shape, "content": self._fill(_TEXT, index, "content")}
+        message: Message = {"role": shape.role, **msgspec.json.decode(shape.others)} | (
+            {"train": True} if shape.train else {}
+        )
+        if shape.reasoning:
+            message["reasoning_content"] = self._fill(shape.reasoning, index, "reasoning")
+        if isinstance(shape.content, str):
+            reasoning, close, content = shape.content.rpartition(THINK_CLOSE if shape.role == "assistant" else "\2")
+            message["content"] = (
+                self._fill(reasoning, index, "reasoning") + close + self._fill(content, index, "content")
+            )
+        elif shape.content is not None:
+            message["content"] = [
+                {"type": "image"} if part is None else {"type": "text", "text": self._fill(part, index, "content")}
+                for part in shape.content
+            ]
+        if shape.calls:
+            message["tool_calls"] = [self._call(index, *call) for call in shape.calls]
+            self._unanswered = [call.get("id", "call00000") for call in message["tool_calls"]]
+        if shape.answers_call:
+            message["tool_call_id"] = self._unanswered.pop(0) if self._unanswered else "call00000"
+        return message
+
+    def _call(self, index: int, has_id: bool, outline: str) -> dict[str, Any]:
+        self._calls_made += 1
+        call = tool_call(self._fill(_TEXT, index, "tool call"), {"key": self._fill(outline, index, "tool call")})
+        return call | ({"id": f"call{self._calls_made:05}"} if has_id else {})
+
+    def _fill(self, outline: str, message: int, kind: str) -> str:
+        def placeholder(mark: re.Match[str]) -> str:
+            name = f"Zq{len(self.slots)}qZ"
+            self.slots[name] = Slot(message, kind, mark[0] == _BEFORE_CONTROL)
+            return name
+
+        return re.sub(f"[{_TEXT}{_BEFORE_CONTROL}]", placeholder, outline)

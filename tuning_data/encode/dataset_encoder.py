@@ -1,0 +1,70 @@
+"""What the encoders of all tasks share: a dataset's options, its chat template and the tokenizer."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from tuning_data.config import DatasetConfig
+from tuning_data.encode.chat.encoder import ChatEncoder, Rendered
+from tuning_data.encode.examples import Examples, RecordEncoder
+from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
+from tuning_data.errors import BadRow, ConfigError
+from tuning_data.store.block import RowFlag
+
+
+class DatasetEncoder(RecordEncoder):
+    """The base of each task's encoder. One is made for each dataset, and a subclass adds `encode`."""
+
+    def __init__(self, texts: TextEncoder, template: Any, config: DatasetConfig, processor: Any) -> None:
+        self._texts, self._template, self._config, self._processor = texts, template, config, processor
+        self._reference = texts.reference
+        self._vocabulary_size = len(self._reference.tokenizer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What it has compiled and learnt cannot be pickled, and is made again."""
+        return type(self), (self._texts, self._template, self._config, self._processor)
+
+    def start_shard(self) -> None:
+        if "chats" in vars(self):
+            self.chats.renderer.check_next()
+
+    def dated_sample(self) -> str:
+        """For a template that prints today's date, a rendering that changes with it."""
+        try:
+            return self.chats.sample() if "strftime_now" in repr(self._template) else ""
+        except (BadRow, ConfigError):
+            return ""
+
+    @cached_property
+    def chats(self) -> ChatEncoder:
+        if not self._template:
+            raise ConfigError(
+                f"Dataset {self._config.name!r} holds conversations, but the tokenizer has no chat template. "
+                "Set `chat_template` to `chatml`, to a model whose template to borrow, or to Jinja text or a file."
+            )
+        return ChatEncoder(self._reference, self._template, self._config, getattr(self._processor, "image_token", ""))
+
+    @cached_property
+    def _eos(self) -> str:
+        if not (eos := self._reference.tokenizer.eos_token):
+            raise ConfigError("The tokenizer has no EOS token to end a text with. Set `tokenizer.eos_token`.")
+        return eos
+
+    def _closed(self, text: str, spans: Sequence[int] | None = None, *, opened: bool = True) -> Text:
+        """Text that is to end with one EOS."""
+        return Text(text, spans, opened=opened, closed=bool(self._eos))
+
+    def _continuation(self, prompt: str, completion: str) -> Text:
+        """Plain text, of which the completion is trained."""
+        return self._closed(prompt + completion, [len(prompt), len(prompt) + len(completion)])
+
+    def _sequence(self, row: Rendered, examples: Examples) -> Text | Tokens:
+        """A rendered conversation as a sequence. Its flags are added to `examples`."""
+        examples.flags |= row.flags
+        if row.typed and self._config.control_tokens == "text":
+            examples.flags |= RowFlag.TYPED_CONTROL_TOKEN
+            ids, spans = self._reference.keeping_text(row.text, row.spans, row.typed, self.chats.turns.control)
+            opening = self._reference.frame[0] if self._processor and ids[:1] != self._reference.frame[0][:1] else []
+            return Tokens(opening + ids, [edge + len(opening) for edge in spans])
+        # A processor adds BOS where the template does not.
+        return Text(row.text, row.spans, opened=self._processor is not None)

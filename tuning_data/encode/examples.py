@@ -1,0 +1,44 @@
+"""A record becomes *examples*: what the model learns from, before any cutting or packing.
+
+An example is one sequence, or two for a pair. Most records give one example. A conversation that is served as a row
+for each reply gives several, and so does a pair in stage kto.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tuning_data.encode.tokenizer.texts import Text, Tokens
+from tuning_data.read.shards import Record
+from tuning_data.store.block import TokenBlock
+
+
+class Examples(msgspec.Struct, gc=False):
+    """One record's sequences; what each example serves besides tokens, if anything; and the row's `RowFlag`s."""
+
+    sequences: list[Text | Tokens]
+    extras: Sequence[Record] = ()
+    flags: int = 0
+
+
+class RecordEncoder(ABC):
+    """Says what a record's sequences are, and which of their characters are trained. They are tokenized later."""
+
+    sequences_per_example = 1
+
+    @abstractmethod
+    def encode(self, record: Record) -> Examples:
+        """Raises `BadRow` or `Dropped`."""
+
+    def identity(self, record: Record) -> Any:
+        """What makes two rows the same, to splits and to `deduplicate`."""
+        return record
+
+    def start_shard(self) -> None:  # noqa: B027 - it is optional
+        """Called before a shard's first record."""
+
+    def finish(self, block: TokenBlock) -> TokenBlock:
+        """Called with a shard's sequences once they are tokens."""
+        return block

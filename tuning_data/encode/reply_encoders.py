@@ -1,0 +1,64 @@
+"""What the encoders of rm, dpo, kto and prompt share."""
+
+import numpy as np
+
+from tuning_data.encode.dataset_encoder import DatasetEncoder
+from tuning_data.encode.examples import Examples
+from tuning_data.encode.tokenizer.texts import Text, Tokens
+from tuning_data.errors import BadRow
+from tuning_data.read.messages import to_json
+from tuning_data.read.shards import Record
+from tuning_data.store.block import RowFlag, TokenBlock
+from tuning_data.store.ragged import Ragged
+
+
+class ReplyEncoder(DatasetEncoder):
+    """For records that keep the prompt apart from one or more replies."""
+
+    def _reply(self, record: Record, side: str, examples: Examples) -> Text | Tokens:
+        """The prompt and one of the row's replies, as a single sequence."""
+        prompt, reply = record["prompt"], record[side]
+        if isinstance(prompt, str):
+            return self._continuation(prompt, reply)
+        trained = [len(prompt) + at for at, message in enumerate(reply) if message["role"] == "assistant"]
+        if not trained:
+            raise BadRow(f"`{side}` holds no reply of the assistant.")
+        return self._sequence(self.chats.render_whole(prompt + reply, record, trained), examples)
+
+    def _for_trainer(self, record: Record, *sides: str) -> Record:
+        """TRL's columns for a trainer that tokenizes for itself, in the shape that the template wants."""
+        if isinstance(record["prompt"], str):
+            return {name: record[name] for name in ("prompt", *sides)}
+        chat = self.chats.as_served(record["prompt"], record)
+        columns: Record = {"prompt": chat.messages}
+        for side in sides:
+            whole = self.chats.as_served(record["prompt"] + record[side], record)
+            columns[side] = whole.messages[len(chat.messages) :]
+        return (
+            columns
+            | ({"tools": to_json(chat.tools)} if chat.tools else {})
+            | ({"chat_template_kwargs": chat.kwargs} if chat.kwargs else {})
+        )
+
+    def _refusing_control_tokens(self, examples: Examples) -> Examples:
+        if examples.flags & RowFlag.TYPED_CONTROL_TOKEN:
+            raise BadRow(
+                "a message holds a token that opens or closes turns. This stage's trainer tokenizes for itself, so the "
+                "token would forge a turn. Remove it from the text, or set `control_tokens: keep`."
+            )
+        return examples
+
+
+class PairEncoder(ReplyEncoder):
+    """For a chosen and a rejected reply to one prompt."""
+
+    sequences_per_example = 2
+
+    def finish(self, block: TokenBlock) -> TokenBlock:
+        """A preference teaches only from where its two sides first differ, so that is where its spans start."""
+        spans = np.stack([block.ids.lengths] * 2, axis=1).astype(np.int32)
+        for chosen in range(0, len(block), 2):
+            shortest = spans[chosen : chosen + 2, 1].min()
+            differs = np.flatnonzero(block.ids[chosen][:shortest] != block.ids[chosen + 1][:shortest])
+            spans[chosen : chosen + 2, 0] = differs[0] if len(differs) else shortest
+        return TokenBlock(block.ids, Ragged(spans, np.arange(len(block) + 1)))

@@ -1,0 +1,1 @@
+"""Texts to token ids: the user's tokenizer, and faster encoders that are checked against it."""

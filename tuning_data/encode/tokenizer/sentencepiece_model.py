@@ -1,0 +1,48 @@
+"""A bare SentencePiece `.model`, which Megatron's own tokenizer types use in place of a Hugging Face tokenizer."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, from_gigatoken
+from tuning_data.encode.tokenizer.texts import Text, Tokens, whole_or_nothing
+from tuning_data.errors import ConfigError
+from tuning_data.store.block import TokenBlock
+from tuning_data.store.ragged import Ragged
+
+
+class SentencePieceEncoder:
+    """Stands in for a `TextEncoder`, for texts that are trained whole or not at all."""
+
+    def __init__(self, model: Path) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        try:
+            self.pieces = pieces = SentencePieceProcessor(model_file=str(model))
+        except (OSError, RuntimeError) as error:
+            raise ConfigError(
+                f"{model} is not a SentencePiece model ({error}). "
+                "For a Hugging Face tokenizer, pass --tokenizer-type HuggingFaceTokenizer."
+            ) from None
+        self._model = model
+        self._reserved = [
+            pieces.id_to_piece(at) for at in range(len(pieces)) if pieces.is_control(at) or pieces.is_unknown(at)
+        ]
+        self._ids = CheckedEncoder([self._load_fast], lambda texts: Ragged.of(pieces.encode(texts)), self._reserved)
+
+    def warm_up(self, *, needs_offsets: bool = False) -> None:
+        self._ids.load()
+
+    def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
+        items = [item for item in sequences if isinstance(item, Text)]
+        return whole_or_nothing(self._ids([item.text for item in items]), items)
+
+    def _load_fast(self) -> Backend:
+        fast, typed = from_gigatoken(self._model), re.compile("|".join(map(re.escape, self._reserved)))
+
+        def encode(texts: list[str]) -> Ragged:
+            if any(map(typed.search, texts)):
+                raise ValueError("SentencePiece reads a typed control piece as text")
+            return fast(texts)
+
+        return encode

@@ -1,0 +1,110 @@
+"""Texts with trained spans of characters, to a token block: by a fast encoder wherever that is exact."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tuning_data.encode.tokenizer.byte_offsets import ByteOffsets
+from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, from_fastokens, from_gigatoken
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
+from tuning_data.encode.tokenizer.words import WordEncoder, encodes_by_word
+from tuning_data.store.block import TokenBlock, spans_of, whole_spans
+from tuning_data.store.ragged import Ragged, offsets_of
+
+
+class Text(msgspec.Struct, gc=False):
+    """`spans` is `start, stop, start, stop...` in characters, or None when all of the text is trained.
+
+    `opened` asks for what the tokenizer puts before a text, such as BOS, and `closed` for one EOS after it.
+    """
+
+    text: str
+    spans: Sequence[int] | None = None
+    opened: bool = False
+    closed: bool = False
+
+
+class Tokens(msgspec.Struct, gc=False):
+    """A sequence that needs no encoding. `spans` counts tokens."""
+
+    ids: Sequence[int]
+    spans: Sequence[int]
+
+
+class TextEncoder:
+    """Encodes many texts at once, and turns their trained spans of characters into spans of tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.reference = reference = ReferenceTokenizer(tokenizer)
+        self._by_word = bool(reference.backend) and encodes_by_word(reference.backend)
+        loaders: list[Callable[[], Backend]] = []
+        if self._by_word:
+            loaders = [lambda: WordEncoder(reference.backend)]
+        elif reference.backend:
+            loaders = [lambda: from_gigatoken(reference.json), lambda: from_fastokens(reference.json)]
+        self.ids = CheckedEncoder(loaders, reference.ids, list(reference.added_tokens))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TextEncoder, (self.reference.tokenizer,)
+
+    def warm_up(self, *, needs_offsets: bool = True) -> None:
+        """Load the fast encoder now, so that forked workers share it."""
+        if self.ids.load() and needs_offsets and not self._by_word:
+            self._byte_offsets  # noqa: B018
+
+    def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
+        given = {at: item for at, item in enumerate(sequences) if isinstance(item, Tokens)}
+        given_block = TokenBlock(
+            Ragged.of([item.ids for item in given.values()]), spans_of([item.spans for item in given.values()])
+        )
+        if len(given) == len(sequences):
+            return given_block
+        block = self._framed([item if isinstance(item, Text) else Text("", ()) for item in sequences])
+        return block.replaced(np.array(list(given), np.int64), given_block)
+
+    @cached_property
+    def _byte_offsets(self) -> ByteOffsets:
+        return ByteOffsets(self.reference.backend)
+
+    def _block(self, items: list[Text]) -> TokenBlock:
+        texts = [item.text for item in items]
+        if not any(item.spans for item in items):
+            return whole_or_nothing(self.ids(texts), items)
+        char_spans = spans_of([(0, len(item.text)) if item.spans is None else item.spans for item in items])
+        if self._by_word:  # its tokens leave out white space, so their lengths give no positions
+            return self.reference.block(texts, char_spans)
+        ids, for_reference = self.ids.fast(texts)
+        if for_reference.all():
+            return self.reference.block(texts, char_spans)
+        spans, is_certain = self._byte_offsets.token_spans(texts, char_spans, ids)
+        redone = np.flatnonzero(for_reference | ~is_certain)
+        slow = self.reference.block([texts[row] for row in redone], char_spans.take(redone))
+        return TokenBlock(ids, spans).replaced(redone, slow)
+
+    def _framed(self, items: list[Text]) -> TokenBlock:
+        """Add the opening ids and EOS where they are asked for and the text does not have them already."""
+        block = self._block(items)
+        opens = np.array([item.opened for item in items])
+        closes = np.array([item.closed for item in items])
+        if not (opens.any() or closes.any()):
+            return block
+        opening, eos = self.reference.frame[0], self.reference.tokenizer.eos_token_id
+        opens &= ~block.ids.starts_with(next(iter(opening), None))
+        closes &= ~block.ids.ends_with(eos)
+        framed = block.ids.framed(opening, opens, [eos or 0], closes)
+        owners = block.spans.owners
+        spans = block.spans.values + (opens * len(opening))[owners, None].astype(np.int32)
+        spans[np.array([item.spans is None for item in items])[owners], 0] = 0
+        reaches_end = np.array([not item.spans or item.spans[-1] == len(item.text) for item in items])
+        last = (block.spans.offsets[1:] - 1)[closes & reaches_end & (block.spans.lengths > 0)]
+        spans[last, 1] = framed.lengths[owners[last]]
+        return TokenBlock(framed, Ragged(spans, block.spans.offsets))
+
+
+def whole_or_nothing(ids: Ragged, items: Sequence[Text]) -> TokenBlock:
+    """For texts that are each trained whole or not at all, which needs no offsets."""
+    is_trained = np.array([item.spans is None for item in items], bool)
+    return TokenBlock(ids, Ragged(whole_spans(ids.lengths).values[is_trained], offsets_of(is_trained)))

@@ -1,0 +1,106 @@
+"""Indexed data: from a `tokenized_path` that still holds, or else planned over the cache."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from tuning_data.errors import DataError
+from tuning_data.hashing import digest
+from tuning_data.indexed import saved_folder
+from tuning_data.indexed.provenance import provenance_of
+from tuning_data.indexed.rendezvous import turn_to_build
+from tuning_data.indexed.tokenize import Tokenized, tokenize
+from tuning_data.pipeline import Pipeline
+from tuning_data.plan.pieces import Plan
+from tuning_data.plan.run import RunPlan, plan_run
+from tuning_data.report import Report
+from tuning_data.store.disk import CannotWrite
+from tuning_data.store.rows import Rows
+from tuning_data.store.text_cache import cached_text
+from tuning_data.store.tokenized_path import Manifest, open_split
+
+logger = logging.getLogger(__name__)
+
+Train = TypeVar("Train")
+
+
+@dataclass
+class Prepared(Generic[Train]):
+    """A recipe's data, ready to be served. `train` is `Rows`, or a `Stream`."""
+
+    train: Train
+    evaluation: dict[str, Rows]
+    report: Report
+
+
+def prepare_indexed(pipeline: Pipeline) -> Prepared[Rows]:
+    if not pipeline.config.tokenized_path:
+        with turn_to_build(pipeline):
+            return _planned(pipeline, served_rows)
+    manifest = saved_folder.usable_manifest(pipeline)
+    if manifest is None:
+        with turn_to_build(pipeline):
+            manifest = saved_folder.usable_manifest(pipeline) or _save(pipeline)
+    return _opened(pipeline, manifest)
+
+
+def plan_tokenized(pipeline: Pipeline, tokenized: Tokenized, training: int) -> RunPlan:
+    """The first `training` datasets are for training, and the rest for evaluation."""
+    try:
+        plan = plan_run(pipeline.task.planner, tokenized.ledgers[:training], tokenized.ledgers[training:])
+    except DataError as error:
+        raise DataError(f"{error}{tokenized.first_bad_row()}") from None
+    tokenized.record_bad_rows(plan.report.datasets | plan.report.eval_datasets)
+    return plan
+
+
+def served_rows(pipeline: Pipeline, tokenized: Tokenized, plan: Plan) -> Rows:
+    """Tokens are served from their shards. Text is first written to a file of its own."""
+    store = tokenized.store
+    if not pipeline.task.serves_text:
+        return _lazy_rows(pipeline, tokenized, plan)
+    shards = map(store.shard, range(len(store)))
+    content = [digest(each.example_extras.values.data, each.example_extras.offsets.data) for each in shards]
+    key = digest(content, store.sequences_per_example, plan.sequences.tobytes())
+    return _from_text_cache(pipeline, key, _lazy_rows(pipeline, tokenized, plan))
+
+
+def _lazy_rows(pipeline: Pipeline, tokenized: Tokenized, plan: Plan) -> Rows:
+    return pipeline.task.rows(tokenized.store, plan)
+
+
+def _planned(pipeline: Pipeline, as_rows: Callable[[Pipeline, Tokenized, Plan], Rows]) -> Prepared[Rows]:
+    tokenized = tokenize(pipeline, pipeline.training + pipeline.evaluation)
+    plan = plan_tokenized(pipeline, tokenized, len(pipeline.training))
+    assert plan.train is not None
+    plan.report.warn_of_losses()
+    evaluation = {name: as_rows(pipeline, tokenized, own) for name, own in plan.evaluation.items()}
+    return Prepared(as_rows(pipeline, tokenized, plan.train), evaluation, plan.report)
+
+
+def _save(pipeline: Pipeline) -> Manifest:
+    provenance = provenance_of(pipeline)  # first, so that a file which changes meanwhile is a difference
+    data = _planned(pipeline, _lazy_rows)
+    return saved_folder.save(pipeline, provenance, data.train, data.evaluation, data.report)
+
+
+def _opened(pipeline: Pipeline, manifest: Manifest) -> Prepared[Rows]:
+    def rows(split: str, *, is_streamed: bool = False) -> Rows:
+        own = open_split(saved_folder.folder_of(pipeline), manifest, split)
+        if is_streamed or not pipeline.task.serves_text:
+            return own
+        # A copy, or the trainer's `map` would write into the folder.
+        content = [entry for name, entry in manifest.contents.items() if name.startswith(f"{split}/data-")]
+        return _from_text_cache(pipeline, digest(content), own)
+
+    evaluation = {name: rows(split) for name, split in manifest.splits.items()}
+    return Prepared(rows("train", is_streamed=pipeline.config.streaming), evaluation, manifest.report)
+
+
+def _from_text_cache(pipeline: Pipeline, key: str, rows: Rows) -> Rows:
+    try:
+        return cached_text(pipeline.cache_dir, key, rows, ", ".join(str(entry.name) for entry in pipeline.training))
+    except CannotWrite as error:
+        logger.warning("%s Until then, the trainer tokenizes on every rank, at every start.", error)
+        return rows

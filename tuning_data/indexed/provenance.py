@@ -1,0 +1,114 @@
+"""What a `tokenized_path` was made from, and how that differs from what is at hand."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tuning_data.config import DataConfig, DatasetConfig
+from tuning_data.config.effects import keys_of_the_result
+from tuning_data.encode.images import processor_digest
+from tuning_data.errors import show
+from tuning_data.hashing import digest, file_digest
+from tuning_data.pipeline import Pipeline
+from tuning_data.read.files import public_url
+from tuning_data.read.handlers import Handler
+from tuning_data.read.sources import Source, is_remote, present_files
+from tuning_data.store.tokenized_path import Provenance, SavedDataset
+
+
+def provenance_of(pipeline: Pipeline) -> Provenance:
+    training, evaluation = (
+        [_described(pipeline, entry) for entry in entries] for entries in (pipeline.training, pipeline.evaluation)
+    )
+    return Provenance(_tokenizer_digest(pipeline), _run_options(pipeline), training, evaluation)
+
+
+def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
+    """Raw files that are gone, and keys left out along with `datasets`, are no difference."""
+    config = pipeline.config
+    if stored.tokenizer != _tokenizer_digest(pipeline):
+        yield "the tokenizer or processor has changed"
+    options = _run_options(pipeline)
+    if not config.datasets:
+        options = {key: value for key, value in options.items() if key in config.model_fields_set}
+        template = digest(pipeline.template_of(config))
+        if any(
+            dataset.template != template
+            for dataset in stored.datasets
+            if config.chat_template or not dataset.options.get("own_template")
+        ):
+            yield "the chat template has changed"
+    yield from _changed(stored.options, options, type(config), "")
+    for key, entries, stored_datasets in (
+        ("datasets", pipeline.training, stored.datasets),
+        ("eval_datasets", pipeline.evaluation, stored.eval_datasets),
+    ):
+        if len(entries) != len(stored_datasets) and (entries or config.datasets):
+            yield f"`{key}` had {len(stored_datasets)} entries and now has {len(entries)}"
+            continue
+        for entry, dataset in zip(entries, stored_datasets):
+            yield from _dataset_differences(dataset, _described(pipeline, entry), pipeline.handlers_of(entry))
+
+
+def _dataset_differences(was: SavedDataset, now: SavedDataset, handlers: list[Handler]) -> Iterator[str]:
+    label = f" of dataset {now.name!r}"
+    yield from _changed(was.options, now.options, DatasetConfig, label)
+    if was.template != now.template:
+        yield f"the chat template{label} has changed"
+    if len(was.handlers) != len(handlers) or not all(map(Handler.is_stored_as, handlers, was.handlers)):
+        yield f"the handlers{label} have changed"
+    if was.remote and now.remote and list(map(public_url, was.remote)) != now.remote:
+        yield f"the source{label} has changed"
+    if was.files and not now.files and was.name != now.name:
+        yield f"dataset {was.name!r} has been replaced by {now.name!r}"
+    old, new = [content for _, content in was.files], [content for _, content in now.files]
+    if changed := [name for name, content in now.files if content not in old]:
+        yield f"the file {changed[0]}{label} is new or has changed"
+    elif new and new != old:
+        yield f"the files{label} are fewer than they were, or in another order"
+
+
+def _changed(was: dict[str, Any], now: dict[str, Any], section: Any, label: str) -> Iterator[str]:
+    for key, value in now.items():
+        if key in section.model_fields:
+            old = was.get(key, _as_json(section.model_fields[key].default))  # a key added since had its default
+            if old != value:
+                yield f"`{key}`{label} was {show(old)} and is now {show(value)}"
+
+
+def _tokenizer_digest(pipeline: Pipeline) -> str:
+    return digest(pipeline.texts.reference.digest, processor_digest(pipeline.processor))
+
+
+def _run_options(pipeline: Pipeline) -> dict[str, Any]:
+    config = pipeline.config
+    mix = "interleave" if config.interleaves else "concat"
+    return _options(config) | {
+        "packing": config.packs,
+        "mix": mix,
+        "encoder_decoder": pipeline.task.support.encoder_decoder,
+    }
+
+
+def _options(section: DataConfig | DatasetConfig) -> dict[str, Any]:
+    return {key: _as_json(getattr(section, key)) for key in keys_of_the_result(type(section))}
+
+
+def _as_json(value: Any) -> Any:
+    return msgspec.json.decode(
+        msgspec.json.encode(value, enc_hook=lambda other: dict(other) if hasattr(other, "model_dump") else repr(other))
+    )
+
+
+def _described(pipeline: Pipeline, entry: DatasetConfig) -> SavedDataset:
+    if entry.paths:
+        files = [(Path(path).name, file_digest(Path(path))) for path in present_files(entry)]
+    else:
+        shards = (shard for part in Source.find(entry).parts() for shard in part.shards())
+        files = [("passed from Python", digest([shard.digest() for shard in shards]))]
+    options = _options(entry) | {"own_template": bool(entry.chat_template)}
+    handlers = [handler.digest() for handler in pipeline.handlers_of(entry)]
+    remote = [public_url(path) for path in entry.paths if is_remote(path, entry)]
+    return SavedDataset(str(entry.name), options, digest(pipeline.template_of(entry)), handlers, files, remote)

@@ -1,0 +1,126 @@
+"""One dataset's examples, and the ledger of what becomes of its rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tuning_data.config import DatasetConfig
+from tuning_data.errors import DataError
+from tuning_data.report import DatasetReport
+from tuning_data.store.block import RowFlag
+from tuning_data.store.origins import Origins
+from tuning_data.store.ragged import Ragged
+from tuning_data.store.token_store import TokenStore
+
+_NOTES = {
+    RowFlag.TYPED_CONTROL_TOKEN: "with a typed control token kept as text",
+    RowFlag.ROW_PER_REPLY: "served as a row for each reply, since the template drops earlier reasoning",
+    RowFlag.REASONING_MOVED: "with reasoning moved to where the template reads it, or removed by `reasoning: drop`",
+    RowFlag.NO_END_TOKEN: "with a reply that the template ends with no token",
+    RowFlag.TOOLS_NOT_SHOWN: "with `tools` that the template does not show; describe them in the system prompt",
+    RowFlag.COLUMN_UNREAD: (
+        "with a `system`, `prompt`, `context`, `query` or `documents` that is not part of what is trained; "
+        "map it under `columns`, or set it to null there"
+    ),
+    RowFlag.JUDGED_BAD: "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`",
+}
+
+
+class RowLedger:
+    """Keeps the account of one dataset's rows while they are planned, so that each ends up kept or under a reason.
+
+    The dataset is some `shards` of a store. Its rows and examples count from its own first; sequences count as in the
+    store.
+    """
+
+    def __init__(self, config: DatasetConfig, store: TokenStore, shards: range) -> None:
+        self.config = config
+        self.name = str(config.name)
+        self.store, self.shards = store, shards
+        keys, flags, example_rows, rejections = [], [], [], []
+        first_row = 0
+        for index in shards:
+            shard = store.shard(index)
+            keys.append(shard.row_keys.copy())
+            flags.append(shard.row_flags.copy())
+            example_rows.append(shard.example_rows + first_row)
+            rejections += [(first_row + rejection.row, rejection.reason) for rejection in shard.rejections]
+            first_row += len(shard.row_keys)
+        self.keys = np.concatenate(keys)[: config.max_samples]
+        self.flags = np.concatenate(flags)[: config.max_samples]
+        rows = np.concatenate(example_rows)
+        self.example_rows = rows[: np.searchsorted(rows, len(self.keys))]
+        self.first_sequence = int(store.first_sequences[shards.start])
+        self.sequences_per_example = store.sequences_per_example
+
+        self._reasons: list[str] = ["not selected"]
+        self._fates = np.zeros(len(self.keys), np.uint8)
+        for reason in dict.fromkeys(reason for _, reason in rejections):
+            self.note_loss([row for row, its in rejections if its == reason and row < len(self.keys)], reason)
+        self._is_served = np.zeros(len(self.keys), bool)
+        self._is_held_out = np.zeros(len(self.keys), bool)
+        self._tokens_cut = np.zeros(len(self.keys), np.int32)
+
+    def sequences(self, examples: np.ndarray) -> np.ndarray:
+        sides = self.sequences_per_example
+        firsts = self.first_sequence + examples * sides
+        return firsts if sides == 1 else (firsts[:, None] + np.arange(sides)).ravel()
+
+    def rows_of(self, sequences: np.ndarray) -> np.ndarray:
+        """The rows of those sequences that are this dataset's."""
+        examples = (sequences - self.first_sequence) // self.sequences_per_example
+        return self.example_rows[examples[(examples >= 0) & (examples < len(self.example_rows))]]
+
+    def place(self, example: int) -> str:
+        """Where a user finds the example's row."""
+        origins = self.store.origins(self.store.first_examples[[self.shards.start]] + example)
+        return Origins(self.store.files, Ragged(origins, np.arange(2))).places(0)[0]
+
+    def drop(self, examples: np.ndarray, lost: np.ndarray, reason: str) -> np.ndarray:
+        """The examples that remain."""
+        self.note_loss(self.example_rows[examples[lost]], reason)
+        return examples[~lost]
+
+    def note_loss(self, rows: Sequence[int] | np.ndarray, reason: str) -> None:
+        """The reason stands unless another example of the row is served after all."""
+        if reason not in self._reasons:
+            self._reasons.append(reason)
+        self._fates[np.asarray(rows, np.int64)] = self._reasons.index(reason)
+
+    def note_cut(self, examples: np.ndarray, tokens: np.ndarray) -> None:
+        np.add.at(self._tokens_cut, self.example_rows[examples[tokens > 0]], tokens[tokens > 0])
+
+    def note_served(self, sequences: np.ndarray, *, for_evaluation: bool = False) -> None:
+        rows = self.rows_of(sequences)
+        self._is_served[rows] = True
+        self._is_held_out[rows] |= for_evaluation
+
+    def note_held_out(self, keys: frozenset[int]) -> None:
+        """For a stream, which passes over the rows that were set aside for evaluation before it began."""
+        if keys:
+            rows = [row for row, key in enumerate(self.keys.tolist()) if key in keys]
+            self._is_served[rows] = self._is_held_out[rows] = True
+
+    def report(self) -> DatasetReport:
+        served = self._is_served
+        dropped = np.bincount(self._fates[~served], minlength=len(self._reasons)).tolist()
+        notes = {note: int(np.count_nonzero(self.flags[served] & flag)) for flag, note in _NOTES.items()}
+        return DatasetReport(
+            rows_read=len(served),
+            rows_kept=int(served.sum()),
+            rows_cut=int(np.count_nonzero(self._tokens_cut[served])),
+            rows_held_out=int(self._is_held_out.sum()),
+            dropped={reason: count for reason, count in zip(self._reasons, dropped) if count},
+            notes={note: count for note, count in notes.items() if count},
+            tokens_cut=int(self._tokens_cut[served].sum()),
+        )
+
+
+def nothing_left(name: str, report: DatasetReport) -> DataError:
+    reasons = ", ".join(f"{count:,} as {reason!r}" for reason, count in report.dropped.items())
+    if report.rows_held_out:
+        return DataError(f"Dataset {name!r} has no row to train on but those held out. Lower `eval_size`.")
+    if not reasons:
+        return DataError(f"Dataset {name!r} is empty: it has no rows. Check its `path`.")
+    remedy = "Raise `max_length`" if "max_length" in reasons else "Check its rows, handlers and `train_on`"
+    return DataError(f"Dataset {name!r} is left empty: all rows were dropped ({reasons}). {remedy}.")

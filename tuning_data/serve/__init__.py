@@ -1,1 +1,0 @@
-"""Indexed and streamed datasets, and what each trainer needs."""

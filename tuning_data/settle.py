@@ -1,0 +1,145 @@
+"""Which config is in force. Every change that is made to a recipe's `data` section is made here, in this order:
+
+1. `settle`: a registry's names become datasets, and `own_or_chatml` becomes one or the other.
+2. `for_model`: the model, once it is known, says whether it is an encoder-decoder. Until then the tokenizer does.
+3. `with_saved_folder`: a `tokenized_path` supplies the options that the recipe leaves to it.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from tuning_data.compat.registry import with_registry_names
+from tuning_data.compat.saved_folders import with_foreign_folder
+from tuning_data.config import DataConfig, DatasetConfig
+from tuning_data.config.checks import idle_options, refusals_of_task
+from tuning_data.config.dataset import CHATML, OWN_OR_CHATML
+from tuning_data.config.stages import support_of, task_for, tasks_of
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
+from tuning_data.errors import ConfigError, DataError
+from tuning_data.indexed.inspection import OriginsOfSplits
+from tuning_data.indexed.saved_folder import current_manifest, folder_of
+from tuning_data.pipeline import Pipeline, own_template
+from tuning_data.read.sources import idle_source_options
+from tuning_data.store.tokenized_path import Manifest, open_split, read_manifest
+from tuning_data.tasks.task import task_class
+
+
+def settle(config: DataConfig, tokenizer: Any, processor: Any = None) -> Pipeline:
+    """Checks the recipe against the tokenizer. It reads no data."""
+    has_own_template = bool(own_template(tokenizer, processor))
+    return _pipeline(with_template_chosen(with_registry_names(config), has_own_template), tokenizer, processor)
+
+
+def for_model(pipeline: Pipeline, model_config: Any) -> Pipeline:
+    """The same pipeline, unless the guess from the tokenizer was wrong."""
+    config, wanted = pipeline.config, getattr(model_config, "is_encoder_decoder", None)
+    was_guessed = config.encoder_decoder is None and config.datasets
+    if not was_guessed or wanted == pipeline.task.support.encoder_decoder or wanted not in tasks_of(config.stage):
+        return pipeline
+    return _pipeline(config.with_keys(encoder_decoder=wanted), pipeline.tokenizer, pipeline.processor)
+
+
+def with_saved_folder(pipeline: Pipeline) -> Pipeline:
+    """The last step before data is read. What the task that is now settled does not support is refused."""
+    tokenizer, processor = pipeline.tokenizer, pipeline.processor
+    if (config := with_foreign_folder(pipeline.config)) is not pipeline.config:
+        pipeline = _pipeline(config, tokenizer, processor)
+    elif not config.datasets and (manifest := current_manifest(pipeline)):
+        try:
+            pipeline = _pipeline(_as_saved(config, manifest), tokenizer, processor, manifest)
+        except ConfigError as error:
+            folder = config.tokenized_path
+            raise DataError(f"The tokenized_path {folder} cannot be used with this recipe: {error}") from None
+    if refusal := next(refusals_of_task(pipeline.config, pipeline.task.name), None):
+        raise ConfigError(refusal)
+    return pipeline
+
+
+def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, OriginsOfSplits]:
+    """In place of step 3: `inspect` reads datasets, and at most `sample` rows of each.
+
+    Where a `tokenized_path` is all that is left of the data, its splits are the datasets.
+    """
+    config, origins = with_foreign_folder(pipeline.config), {}
+    if not config.datasets and (manifest := read_manifest(folder := folder_of(pipeline))):
+        splits = {"train": "train"} | manifest.splits
+        origins = {name: open_split(folder, manifest, split).origins for name, split in splits.items()}
+        config = _reading_saved_rows(config, folder, manifest)
+    elif not config.datasets:
+        config = config.with_keys(datasets=[config.tokenized_path])
+    if sample:
+        config = config.with_keys(
+            datasets=_first(config.datasets, sample), eval_datasets=_first(config.eval_datasets, sample)
+        )
+    return _pipeline(config, pipeline.tokenizer, pipeline.processor), origins
+
+
+def warnings_of(pipeline: Pipeline) -> list[str]:
+    """About the options that have no effect, or less than they seem to."""
+    if not (pipeline.config.datasets or pipeline.saved):  # the folder has yet to say which task this is
+        return []
+    stored = pipeline.saved.provenance.options if pipeline.saved else {}  # these were judged when it was made
+    reasons = idle_options(pipeline.config, pipeline.task.name)
+    warnings = [f"`{key}` has no effect {reason}." for key, reason in reasons.items() if key not in stored]
+    for entry in [] if pipeline.saved else pipeline.training + pipeline.evaluation:
+        warnings += idle_source_options(entry)
+    return warnings + pipeline.task.warnings()
+
+
+def with_template_chosen(config: DataConfig, has_own_template: bool) -> DataConfig:
+    """`own_or_chatml` becomes one or the other, so that stored results see the template that is used."""
+    chosen = {"chat_template": None if has_own_template else CHATML}
+    changes: dict[str, object] = dict(chosen) if config.chat_template == OWN_OR_CHATML else {}
+    for key in ("datasets", "eval_datasets"):
+        entries = getattr(config, key)
+        if any(entry.chat_template == OWN_OR_CHATML for entry in entries):
+            changes[key] = [
+                entry.with_keys(**chosen) if entry.chat_template == OWN_OR_CHATML else entry for entry in entries
+            ]
+    return config.with_keys(**changes) if changes else config
+
+
+def _pipeline(config: DataConfig, tokenizer: Any, processor: Any, saved: Manifest | None = None) -> Pipeline:
+    encoder_decoder = config.encoder_decoder
+    if encoder_decoder is None:
+        encoder_decoder = True in tasks_of(config.stage) and _looks_like_encoder_decoder(config, tokenizer, processor)
+    name = task_for(config.stage, encoder_decoder=encoder_decoder)
+    task = task_class(name)(name, config, tokenizer, processor)
+    task.check()
+    return Pipeline(task, saved)
+
+
+def _looks_like_encoder_decoder(config: DataConfig, tokenizer: Any, processor: Any) -> bool:
+    """The tokenizers of T5 and BART end every text with EOS, and have no chat template."""
+    sections = config, *config.datasets, *config.eval_datasets
+    has_template = own_template(tokenizer, processor) or any(section.chat_template for section in sections)
+    if has_template and support_of(config.stage).reads_conversations:
+        return False
+    return ReferenceTokenizer(tokenizer).frame[1][:1] == [tokenizer.eos_token_id]
+
+
+def _as_saved(config: DataConfig, manifest: Manifest) -> DataConfig:
+    """Any key that both have is equal, or the manifest would have been refused."""
+    stored = {key: value for key, value in manifest.provenance.options.items() if key in type(config).model_fields}
+    return config.with_keys(**stored)
+
+
+def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) -> DataConfig:
+    """With the options under which the folder's rows stay as they are."""
+    provenance = manifest.provenance
+
+    def entry(name: str, split: str) -> dict[str, Any]:
+        return {"name": name, "path": str(folder / split), "columns": {"images": None}}
+
+    return config.with_keys(
+        **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing")},
+        max_length=max(each.options["max_length"] for each in provenance.datasets + provenance.eval_datasets),
+        chat_template=manifest.chat_template,
+        control_tokens="keep",  # any that are left were let through when the folder was made
+        datasets=[entry("train", "train")],
+        eval_datasets=[entry(name, split) for name, split in manifest.splits.items()],
+    )
+
+
+def _first(entries: list[DatasetConfig], rows: int) -> list[DatasetConfig]:
+    return [entry.with_keys(max_samples=min(rows, entry.max_samples or rows)) for entry in entries]

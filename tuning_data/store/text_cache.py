@@ -1,0 +1,52 @@
+"""The text that dpo, kto and prompt serve, as an Arrow file in the cache.
+
+Their trainers tokenize with `Dataset.map`. Given a file and a stable fingerprint, `datasets` keeps each `map`'s result
+beside the file, so other ranks and later starts find the tokens there, and the reference model's scores too.
+"""
+
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from tuning_data.hashing import file_digest
+from tuning_data.store.arrow_rows import ArrowRows, write_rows
+from tuning_data.store.cache import note_use
+from tuning_data.store.disk import scratch_beside, writing
+from tuning_data.store.rows import Rows
+
+TEXT_FOLDER = "text"
+
+
+class CachedText(ArrowRows):
+    """Rows in one file, whose name is the digest of its content."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.files[0].stem
+
+
+def cached_text(cache_dir: Path, key: str, rows: Rows, name: str) -> CachedText:
+    """`key` stands for the rows' content. They are written only if the cache lacks them, or holds them damaged."""
+    folder = cache_dir / TEXT_FOLDER / key
+    if not (file := _whole_file(folder)):
+        with writing(folder, "cache_dir"):
+            folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(cache_dir / "locks" / f"{key}.lock"):
+                file = _whole_file(folder) or _write(folder, rows)
+    for each in folder.glob("*.arrow"):  # the results of `map` are in use as long as the rows are
+        note_use(each, name)
+    return CachedText([file], rows.origins)
+
+
+def _whole_file(folder: Path) -> Path | None:
+    return next((file for file in folder.glob(f"{'[0-9a-f]' * 32}.arrow") if file_digest(file) == file.stem), None)
+
+
+def _write(folder: Path, rows: Rows) -> Path:
+    scratch = scratch_beside(folder / "rows")
+    try:
+        write_rows(scratch, rows, np.arange(len(rows.lengths)), rows.schema)
+        return scratch.replace(folder / f"{file_digest(scratch)}.arrow")
+    finally:
+        scratch.unlink(missing_ok=True)

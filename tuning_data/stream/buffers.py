@@ -1,0 +1,196 @@
+"""A lane's buffers: `buffer_size` examples are mixed, shuffled and packed by the code that plans indexed data.
+
+Nothing carries from one buffer to the next but the readers' states, so a saved position is a few hundred bytes.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+from math import inf
+from typing import Any
+
+import cloudpickle
+import msgspec
+import numpy as np
+
+from tuning_data.errors import DataError
+from tuning_data.plan.ledger import RowLedger
+from tuning_data.plan.mix import Mix, next_counts
+from tuning_data.plan.planner import RowPlanner
+from tuning_data.plan.run import plan_buffer
+from tuning_data.plan.seeds import generator
+from tuning_data.ranks import is_main_process
+from tuning_data.report import DatasetReport, Report
+from tuning_data.store.rows import Rows
+from tuning_data.store.token_store import HeldShard, TokenStore
+from tuning_data.stream.dataset_reader import Chunk, DatasetReader, ReaderState, StreamedDataset
+from tuning_data.stream.lanes import Lane
+from tuning_data.tasks.task import Task
+
+logger = logging.getLogger(__name__)
+
+# For each reader, the examples that a buffer has taken from each of its chunks.
+_Taken = dict[DatasetReader, dict[Chunk, list[np.ndarray]]]
+
+
+@dataclass
+class Buffer:
+    """Rows, and the order in which to serve them."""
+
+    rows: Rows | None
+    order: np.ndarray
+    state: Any  # JSON from which this buffer is made again
+    ends_pass: bool
+    reports: dict[str, DatasetReport] = field(default_factory=dict)
+
+
+@dataclass
+class SavedBuffers:
+    """Over the rows of a `tokenized_path`, each pass is one buffer: the lane's share of a shuffle of them all."""
+
+    rows: Rows
+    seed: int
+
+    def with_size(self, rows: int) -> "SavedBuffers":
+        return self
+
+    def of_lane(self, lane: Lane, saved: Any, edition: int) -> Iterator[Buffer]:
+        if not isinstance(saved, int | None):
+            raise DataError("The stream's saved position is not of a `tokenized_path`. Resume with the same recipe.")
+        rows = len(self.rows.lengths)
+        for passes in count(saved or 0):
+            order = generator(self.seed, "pass", lane.epoch, passes).permutation(rows)
+            yield Buffer(self.rows, order[(lane.index - passes * rows) % lane.count :: lane.count], passes, True)
+
+
+class _LaneState(msgspec.Struct):
+    readers: list[ReaderState] = msgspec.field(name="feeds")
+    buffers: int = msgspec.field(default=0, name="windows")
+
+
+@dataclass
+class LiveBuffers:
+    """Buffers that are read from the datasets' sources as they are needed."""
+
+    task: Task
+    planner: RowPlanner
+    mix: Mix
+    datasets: list[StreamedDataset]
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(vars(self))  # spawned workers need handlers that are lambdas or closures too
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
+
+    def with_size(self, rows: int) -> "LiveBuffers":
+        """For a quick look at a few rows."""
+        config = self.planner.config.model_copy(update={"buffer_size": rows})
+        return replace(self, planner=replace(self.planner, config=config))
+
+    def of_lane(self, lane: Lane, saved: Any, edition: int) -> Iterator[Buffer]:
+        """Pass after pass, without end. `saved` is the `state` of the buffer to begin with."""
+        state = _LaneState([ReaderState() for _ in self.datasets]) if saved is None else self._restored(saved)
+        readers = [
+            DatasetReader(_as_in_edition(dataset, edition), self.planner, self.mix, lane, own)
+            for dataset, own in zip(self.datasets, state.readers)
+        ]
+        reports = {str(reader.config.name): reader.state.report for reader in readers}
+        warned: set[object] = set()
+        while True:
+            before = msgspec.to_builtins(state)
+            taken, ends_pass = self._fill(readers, lane)
+            rng = generator(self.planner.config.seed, "window", lane.seed_text, state.buffers)
+            rows = self._planned(taken, rng) if taken else None
+            state.buffers += 1
+            if ends_pass:
+                self._start_pass(readers)
+            _warn_of_new_losses(reports, warned)
+            yield Buffer(rows, np.arange(len(rows.lengths) if rows else 0), before, ends_pass, reports)
+
+    def _restored(self, saved: Any) -> _LaneState:
+        try:
+            state = msgspec.convert(saved, _LaneState)
+        except (ValueError, OverflowError) as error:
+            raise DataError(
+                f"The stream's saved position is damaged: {error}. Resume from another checkpoint."
+            ) from None
+        pairs = zip(state.readers, self.datasets)
+        is_outside = any(part >= len(dataset.parts) for own, dataset in pairs for part, _, _ in own.cursor.open)
+        if is_outside or len(state.readers) != len(self.datasets):
+            raise DataError(
+                "The stream's saved position lies outside this data. Resume with the data that it was saved for."
+            )
+        return state
+
+    def _fill(self, readers: list[DatasetReader], lane: Lane) -> tuple[_Taken, bool]:
+        """The next examples of each dataset, in the proportions of the mix; and whether they end a pass."""
+        taken: _Taken = {reader: {} for reader in readers}
+        room = self.planner.config.buffer_size
+        while not (ends_pass := self._refill(readers)) and room > 0:
+            for reader in readers if self.mix.repeats else ():
+                for _ in range(lane.count):  # a cycle of a tiny dataset may deal this lane nothing
+                    if not reader.refill():
+                        reader.next_cycle()
+                reader.refill()
+            for reader, wanted in zip(readers, next_counts([reader.pending for reader in readers], room)):
+                if wanted:
+                    chunk, examples = reader.take(wanted)
+                    taken[reader].setdefault(chunk, []).append(examples)
+                    room -= wanted
+        return {reader: chunks for reader, chunks in taken.items() if chunks}, ends_pass
+
+    def _refill(self, readers: list[DatasetReader]) -> bool:
+        """Have every reader that can hold examples. Returns whether the pass is over."""
+        for reader in readers:
+            if not reader.refill():
+                reader.check_not_empty()
+                reader.state.is_finished = True
+        # A lane that was dealt none of a tiny dataset has not exhausted it.
+        states = [reader.state for reader in readers if reader.state.has_rows or not reader.state.is_finished]
+        return self.mix.end([0 if state.is_finished else inf for state in states]) < inf
+
+    def _planned(self, taken: _Taken, rng: np.random.Generator) -> Rows:
+        chunks = [(HeldShard(chunk.encoded), chunk.start) for own in taken.values() for chunk in own]
+        store = TokenStore(chunks, self.task.encoder.sequences_per_example)
+        by_dataset, first = [], 0
+        for reader, own in taken.items():
+            shards = range(first, first := first + len(own))
+            bases = store.first_examples[shards] - store.first_examples[shards.start]
+            examples = np.concatenate([part + base for base, parts in zip(bases, own.values()) for part in parts])
+            by_dataset.append((RowLedger(reader.config, store, shards), examples, reader.state.report))
+        capacity = max(dataset.config.max_length for dataset in self.datasets)
+        return self.task.rows(store, plan_buffer(self.planner, by_dataset, capacity, rng))
+
+    def _start_pass(self, readers: list[DatasetReader]) -> None:
+        """Datasets that ran out start again. The rest go on, so that a large one is read to its end in time."""
+        now = max(reader.state.spent / weight for reader, weight in zip(readers, self.mix.weights))
+        for reader in readers:
+            if reader.chunk is None:
+                reader.next_cycle()
+            reader.state.is_finished = False
+        if all(reader.chunk is None for reader in readers):
+            for reader, weight in zip(readers, self.mix.weights):
+                reader.state.spent = now * weight
+
+
+def _as_in_edition(dataset: StreamedDataset, edition: int) -> StreamedDataset:
+    config = dataset.config
+    if edition > 1 or not (config.subsample and config.subsample_by == "rows"):
+        return dataset
+    if is_main_process():
+        logger.warning(
+            "Dataset %r goes on being subsampled by documents, as the release that began this run ignored "
+            "`subsample_by: rows` in a stream.",
+            config.name,
+        )
+    return replace(dataset, config=config.model_copy(update={"subsample_by": "documents"}))
+
+
+def _warn_of_new_losses(reports: dict[str, DatasetReport], warned: set[object]) -> None:
+    kinds = {(name, kind) for name, own in reports.items() for kind in (*own.dropped, *own.notes)}
+    kinds |= {(name, "cut") for name, own in reports.items() if own.rows_cut}
+    if kinds - warned:
+        warned |= kinds
+        Report(reports).warn_of_losses()

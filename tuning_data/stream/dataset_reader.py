@@ -1,0 +1,207 @@
+"""Reading one dataset for one lane, a chunk of rows at a time, from a state that can be saved."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from tuning_data.config import DatasetConfig
+from tuning_data.plan.ledger import RowLedger, nothing_left
+from tuning_data.plan.mix import Mix
+from tuning_data.plan.planner import RowPlanner
+from tuning_data.plan.seeds import generator
+from tuning_data.plan.select import Selector
+from tuning_data.read.bad_rows import BadRows
+from tuning_data.read.shards import Part, Shard
+from tuning_data.report import DatasetReport
+from tuning_data.store.block import EncodedShard
+from tuning_data.store.origins import ShardStart, SourceFile
+from tuning_data.store.token_store import HeldShard, TokenStore
+from tuning_data.stream.lanes import Lane
+from tuning_data.stream.position import Count
+from tuning_data.tasks.shard_encoder import ShardEncoder
+
+# These three decide the order of rows, which saved positions count on.
+_OPEN_PARTS = 8
+_MAX_CHUNK_ROWS = 2048
+_PARTS_PER_GROUP = 64  # lanes read different parts only where each gets so many that their shares are about equal
+
+
+@dataclass
+class StreamedDataset:
+    """One dataset of a stream, as all lanes know it. `number` is its place in the mix."""
+
+    number: int
+    config: DatasetConfig
+    encoder: ShardEncoder
+    parts: list[Part]
+    held_out: frozenset[int]  # the keys of the rows that went to evaluation
+    rejected_file: Path
+
+
+class Cursor(msgspec.Struct):
+    """A place in one reading of a dataset. `cycle` counts the readings before it."""
+
+    cycle: Count = 0
+    next_part: Count = 0
+    open: list[tuple[Count, Count, Count]] = []  # of each open part: its number, and its next shard and row
+    dealt: Count = 0  # rows so far, to all the lanes that share these parts
+
+
+class ReaderState(msgspec.Struct):
+    """All that a `DatasetReader` needs to go on. It is stored in positions, so its fields keep their names."""
+
+    cursor: Cursor = msgspec.field(default_factory=Cursor)  # where the chunk in hand starts, or else the next
+    used: Count | None = None  # of the examples of the chunk in hand
+    spent: Annotated[float, msgspec.Meta(ge=0, le=2**62)] = 0  # the cost in the mix of all chunks before it
+    has_rows: bool = False  # in this cycle
+    is_finished: bool = False  # in this pass
+    report: DatasetReport = msgspec.field(default_factory=DatasetReport)
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Rows that were tokenized together, their usable examples, and when each of those is due in the mix."""
+
+    encoded: EncodedShard
+    start: ShardStart
+    examples: np.ndarray
+    due_times: np.ndarray
+    cost: float
+
+
+class DatasetReader:
+    """Reads one dataset for one lane.
+
+    If there are too few parts to give each lane its own, a group of lanes reads the same parts, and each keeps every
+    n-th row. Several parts are open at once and take turns, so that a buffer holds rows from all over the dataset.
+    """
+
+    def __init__(self, dataset: StreamedDataset, planner: RowPlanner, mix: Mix, lane: Lane, state: ReaderState) -> None:
+        self.config, self.state = dataset.config, state
+        self._dataset, self._planner, self._mix, self._lane = dataset, planner, mix, lane
+        self._selector = Selector(self.config, planner.config.seed, sees_all_rows=False)
+        self._filter = self._selector.training_filter(dataset.held_out)
+        most = max(len(dataset.parts) // _PARTS_PER_GROUP, 1)
+        self._groups = max(count for count in range(1, min(most, lane.count) + 1) if lane.count % count == 0)
+        self._lanes_in_group = lane.count // self._groups
+        self._chunk_rows = min(max(planner.config.buffer_size // _OPEN_PARTS, 1), _MAX_CHUNK_ROWS)
+        self._bad_rows = BadRows(self.config.on_bad_row, dataset.rejected_file.with_suffix(f".{lane.index}.jsonl"))
+        self._open: dict[int, tuple[Iterator[Shard], int, Shard | None]] = {}
+        self._cursor = copy.deepcopy(state.cursor)  # where the next chunk starts
+        self._order = self._part_order()
+        self.chunk = None if state.used is None else self._read_chunk(counts=False)
+
+    @property
+    def pending(self) -> np.ndarray:
+        """The due times of the examples in hand."""
+        return self.chunk.due_times[self.state.used :] if self.chunk else np.zeros(0)
+
+    def refill(self) -> bool:
+        """Read and tokenize until there are examples in hand. False once the cycle has none left."""
+        state = self.state
+        while not len(self.pending):
+            state.spent += self.chunk.cost if self.chunk else 0
+            state.cursor = copy.deepcopy(self._cursor)
+            self.chunk = self._read_chunk(counts=True)
+            state.used = 0 if self.chunk else None
+            if not self.chunk:
+                return False
+        return True
+
+    def take(self, count: int) -> tuple[Chunk, np.ndarray]:
+        """The next examples in hand."""
+        assert self.chunk is not None and self.state.used is not None
+        self.state.used += count
+        self.state.has_rows = True
+        return self.chunk, self.chunk.examples[self.state.used - count : self.state.used]
+
+    def next_cycle(self) -> None:
+        cycle = self._cursor.cycle + 1
+        self._cursor = Cursor(cycle, dealt=cycle)  # the deal starts one lane further on each time
+        self.state.has_rows = False
+        self.state.cursor = copy.deepcopy(self._cursor)
+        self._order = self._part_order()
+
+    def check_not_empty(self) -> None:
+        """One lane's share may well be empty, but not in as many cycles as there are lanes."""
+        report = self.state.report
+        if report.rows_kept == report.rows_held_out and self.state.cursor.cycle + 1 >= self._lane.count:
+            raise nothing_left(str(self.config.name), report)
+
+    def _part_order(self) -> list[int]:
+        """This lane's parts: shuffled, with each file's spread evenly over the whole."""
+        parts, lane = self._dataset.parts, self._lane
+        rng = generator(self._planner.config.seed, "parts", self.config.name, lane.epoch, self._cursor.cycle)
+        sizes, seen, turns = Counter(part.source for part in parts), Counter[str](), np.zeros(len(parts))
+        for index, jitter in zip(rng.permutation(len(parts)).tolist(), rng.random(len(parts)).tolist()):
+            source = parts[index].source
+            turns[index] = (seen[source] + jitter) / sizes[source]
+            seen[source] += 1
+        return np.argsort(turns)[lane.index % self._groups :: self._groups].tolist()
+
+    def _read_chunk(self, *, counts: bool) -> Chunk | None:
+        """A chunk that is read again after resuming is in the report already, and `counts` no second time."""
+        if (dealt := self._deal()) is None:
+            return None
+        (shard, rows), planner, encoder = dealt, self._planner, self._dataset.encoder
+        encoded = encoder.encode(shard, slice(rows.start, rows.stop, rows.step), self._filter)
+        start = self._start_of(shard, rows, encoded)
+        store = TokenStore([(HeldShard(encoded), start)], encoder.examples.sequences_per_example)
+        ledger = RowLedger(self.config, store, range(1))
+        if counts:
+            self._bad_rows.check(shard, encoded, rows)
+        examples = planner.usable(ledger)
+        if counts:
+            ledger.note_served(ledger.sequences(examples))
+            ledger.note_held_out(self._dataset.held_out)
+            self.state.report.add(ledger.report())
+            self._bad_rows.record(self.state.report)
+        plan = planner.unsplit(ledger, examples)
+        costs = self._mix.costs(plan, store.spans, planner.rows_made(ledger, plan)).astype(np.float64)
+        if planner.config.interleaves:  # weights are shares of what is served
+            costs *= self._selector.share_of_rows
+        due_times = self._mix.due_times(self._dataset.number, costs, self.state.spent)
+        return Chunk(encoded, start, examples, due_times, float(costs.sum()))
+
+    def _start_of(self, shard: Shard, rows: range, encoded: EncodedShard) -> ShardStart:
+        """Counting the lines before a shard takes time, so it is done only if an error is about to name one."""
+        file, row = SourceFile(str(self.config.name), shard.source), shard.first_row and shard.first_row + rows.start
+        will_fail = self.config.overflow == "error" and (encoded.tokens.ids.lengths > self.config.max_length).any()
+        if shard.seek and not will_fail:
+            return ShardStart(file, 1, row, shard.seek[1], rows.step)
+        return ShardStart(file, shard.count_first_line(), row, 0, rows.step)
+
+    def _deal(self) -> tuple[Shard, range] | None:
+        """This lane's rows among the next rows of the open part whose turn it is."""
+        cursor, lanes = self._cursor, self._lanes_in_group
+        while True:
+            while len(cursor.open) < _OPEN_PARTS and cursor.next_part < len(self._order):
+                cursor.open.append((self._order[cursor.next_part], 0, 0))
+                cursor.next_part += 1
+            if not cursor.open:
+                return None
+            part, number, start = cursor.open.pop(0)
+            shard = self._shard(part, number)
+            if shard is None:
+                del self._open[part]
+                continue
+            stop = min(start + self._chunk_rows * lanes, len(shard.rows))
+            cursor.open.append((part, number, stop) if stop < len(shard.rows) else (part, number + 1, 0))
+            own = range(start + (self._lane.index // self._groups - cursor.dealt) % lanes, stop, lanes)
+            cursor.dealt += stop - start
+            if own:
+                return shard, own
+
+    def _shard(self, part: int, number: int) -> Shard | None:
+        """None past the part's end."""
+        shards, current, shard = self._open.get(part) or (self._dataset.parts[part].shards(number), number - 1, None)
+        if current < number:
+            shard = next(shards, None)
+        self._open[part] = shards, number, shard
+        return shard

@@ -1,0 +1,49 @@
+"""Stage prompt: the model writes replies itself, and learns from their rewards, as in GRPO."""
+
+from typing import Any
+
+from tuning_data.encode.examples import Examples
+from tuning_data.encode.reply_encoders import ReplyEncoder
+from tuning_data.encode.tokenizer.texts import Text
+from tuning_data.errors import BadRow, Dropped
+from tuning_data.plan.planner import CutRule
+from tuning_data.read.formats import RecordReader
+from tuning_data.read.shards import Record
+from tuning_data.tasks.task import TextTask
+
+
+class PromptEncoder(ReplyEncoder):
+    """The sequence is the prompt as the model will be given it, through the generation prompt."""
+
+    def identity(self, record: Record) -> Any:
+        return record["prompt"]  # its other columns do not make it another prompt
+
+    def encode(self, record: Record) -> Examples:
+        if not record["prompt"]:
+            raise Dropped("empty prompt")
+        name = next((name for name in ("tools", "chat_template_kwargs") if name in record), None)
+        if name and isinstance(record["prompt"], list):
+            raise BadRow(
+                f"GRPO and RLOO do not show a row's `{name}` to the chat template. "
+                f"Give that to the trainer, and set `columns: {{{name}: null}}`."
+            )
+        examples = Examples([], [record | self._for_trainer(record)])
+        if isinstance(record["prompt"], str):
+            examples.sequences.append(Text(record["prompt"], opened=True))
+            return examples
+        row = self.chats.render_whole(record["prompt"], record, [], prompt=True)
+        row.spans = [0, len(row.text)]
+        examples.sequences.append(self._sequence(row, examples))
+        return self._refusing_control_tokens(examples)
+
+
+class Prompting(TextTask):
+    """Rows are `prompt`, and whatever other columns the source has for the reward functions."""
+
+    records = RecordReader.prompt_only
+    encoder = PromptEncoder
+    cut_rule = CutRule(keeps="nothing")  # a prompt without its end is no prompt
+    trainers = "grpo", "rloo"
+
+
+TASK = Prompting

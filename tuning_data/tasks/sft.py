@@ -1,0 +1,132 @@
+"""Stage sft for a decoder-only model: conversations, completions and formatted text, with their replies trained."""
+
+from functools import cached_property
+from typing import Any
+
+from tuning_data.encode.chat.encoder import Rendered
+from tuning_data.encode.examples import Examples
+from tuning_data.encode.formatted_text import from_markers, from_segments
+from tuning_data.encode.images import expand_images
+from tuning_data.encode.pretokenized import documents
+from tuning_data.errors import BadRow, ConfigError
+from tuning_data.plan.pieces import Plan
+from tuning_data.plan.planner import Packing
+from tuning_data.read.formats import RecordReader
+from tuning_data.read.messages import Message
+from tuning_data.read.shards import Record
+from tuning_data.store.block import RowFlag
+from tuning_data.store.rows import Rows
+from tuning_data.store.token_store import TokenStore
+from tuning_data.tasks.columns import ImageRows
+from tuning_data.tasks.pt import DocumentEncoder, Pretraining
+
+
+class SupervisedEncoder(DocumentEncoder):
+    """Trains the replies of any record that has some. Plain text is a document, as in stage pt."""
+
+    def encode(self, record: Record) -> Examples:
+        config = self._config
+        if "messages" in record:
+            return self._conversation(record["messages"], 0, record)
+        if isinstance(record.get("prompt"), list):
+            return self._conversation(record["prompt"] + record["completion"], len(record["prompt"]), record)
+        if "input_ids" in record:
+            return Examples([*documents(record, self._vocabulary_size)])
+        if "prompt" in record:
+            text = self._continuation(record["prompt"], record["completion"])
+        elif "segments" in record:
+            text = from_segments(record["segments"])
+        elif config.response_template:
+            markers = config.response_template, config.instruction_template
+            text = from_markers(record["text"], *markers, self._end_tokens, self._eos)
+        else:
+            return super().encode(record)
+        if config.train_on == "all":
+            text.spans = None
+        elif config.train_on == "last" and text.spans:
+            text.spans = text.spans[-2:]
+        return Examples([text])
+
+    @cached_property
+    def _end_tokens(self) -> tuple[str, ...]:
+        return tuple(token for token in self._reference.added_tokens if token.strip())
+
+    def _conversation(self, messages: list[Message], first_trained: int, record: Record) -> Examples:
+        train_on = self._config.train_on
+        trained = []
+        for index, message in enumerate(messages):
+            if message["train"] if "train" in message else message["role"] == "assistant":
+                trained.append(index)
+        if first_trained and train_on != "all":
+            trained = [index for index in trained if index >= first_trained]
+        if train_on == "last":
+            trained = trained[-1:]
+        rows = self.chats.render(messages, record, trained)
+        examples = Examples([], flags=RowFlag.ROW_PER_REPLY if len(rows) > 1 else 0)
+        for row in rows:
+            if train_on == "all":
+                self._train_everything(row, messages)
+            if "images" in record:
+                served = expand_images(
+                    self._processor, row, record["images"], lambda text: len(self._reference.ids([text])[0])
+                )
+                examples.extras = [*examples.extras, served]
+            examples.sequences.append(self._sequence(row, examples))
+        return examples
+
+    def _train_everything(self, row: Rendered, messages: list[Message]) -> None:
+        """Spans still break after each reply, since that is where a long row is cut."""
+        if not all(message.get("train", True) for message in messages):
+            raise BadRow(
+                "a message has `train: false`, which `train_on: all` would overrule. Use `train_on: assistant`."
+            )
+        stops = row.spans[1::2]
+        stops = stops if stops[-1:] == [len(row.text)] else [*stops, len(row.text)]
+        row.spans = [edge for pair in zip([0, *stops], stops) for edge in pair]
+
+
+class SupervisedTuning(Pretraining):
+    """Rows are as in stage pt, with `images` too if any row has some. A conversation is never split between packs."""
+
+    records = RecordReader.supervised
+    encoder = SupervisedEncoder
+    teaches_replies = True
+
+    @property
+    def packing(self) -> Packing:
+        return "best_fit" if self.config.packs else None
+
+    def rows(self, store: TokenStore, plan: Plan) -> Rows:
+        if not store.has_extras:
+            return super().rows(store, plan)
+        if self.why_no_images:  # they came from the cache, and not past the reader
+            raise ConfigError(self.why_no_images)
+        return ImageRows(store, plan)
+
+    @property
+    def collator(self) -> str:
+        return "VisionCollator" if self._serves_images else super().collator
+
+    def collator_options(self, pad_token_id: int) -> dict[str, Any]:
+        images = {"processor": self.processor, "media_dir": self.config.media_dir} if self._serves_images else {}
+        return {"pad_token_id": pad_token_id, **images}
+
+    def check(self) -> None:
+        if self.why_no_images and any(entry.columns.get("images") for entry in self.config.datasets):
+            raise ConfigError(self.why_no_images)
+
+    @property
+    def why_no_images(self) -> str | None:
+        if not (self.packing or self.config.batch_tokens):
+            return None
+        return (
+            "Rows with images cannot be packed: a model places each image by its row, and some let image tokens "
+            "attend both ways. Remove `packing` and `batch_tokens`."
+        )
+
+    @property
+    def _serves_images(self) -> bool:
+        return self.processor is not None and not self.why_no_images
+
+
+TASK = SupervisedTuning

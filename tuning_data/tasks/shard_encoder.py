@@ -1,0 +1,96 @@
+"""The one route from rows to tokens. The cache, streams, Ray and the `megatron` command all call `ShardEncoder`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tuning_data.encode.chat.renderer import RendererDisagrees
+from tuning_data.encode.examples import RecordEncoder
+from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncoder
+from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
+from tuning_data.errors import BadRow, Dropped
+from tuning_data.read.shards import Record, Shard
+from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
+from tuning_data.store.block import EncodedShard, Rejection, RowFlag
+from tuning_data.store.ragged import Ragged, offsets_of
+
+_to_json = msgspec.json.Encoder(
+    enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
+).encode
+
+
+@dataclass
+class ShardEncoder:
+    """Takes each row of a shard through three steps: `read` it as a record, make `examples` of that, and tokenize.
+
+    A row that a step refuses is noted as a `Rejection`, and the others go on.
+    """
+
+    read: Callable[[Record], tuple[Record, int]]
+    examples: RecordEncoder
+    texts: TextEncoder | SentencePieceEncoder
+
+    def encode(
+        self, shard: Shard, rows: slice = slice(None), wanted: Callable[[int], bool] | None = None
+    ) -> EncodedShard:
+        """Encode the given rows, and of those only the ones whose key is `wanted`. Rows count from the first given."""
+        try:
+            return self._encode(shard, rows, wanted)
+        except RendererDisagrees:
+            return self._encode(shard, rows, wanted)
+
+    def _encode(self, shard: Shard, rows: slice, wanted: Callable[[int], bool] | None) -> EncodedShard:
+        raw_rows, encoder, sides = shard.rows[rows], self.examples, self.examples.sequences_per_example
+        keys, flags, counts = [0] * len(raw_rows), [0] * len(raw_rows), [0] * len(raw_rows)
+        sequences: list[Text | Tokens] = []
+        extras: dict[int, bytes] = {}
+        rejections = []
+        read, parse = self.read, shard.codec.parse
+        encoder.start_shard()
+        for row, (_, raw) in enumerate(raw_rows):
+            try:
+                record, flags_of_reading = read(parse(raw))
+                keys[row] = xxhash.xxh3_64_intdigest(_json(encoder.identity(record)))
+                if wanted and not wanted(keys[row]):
+                    continue
+                examples = encoder.encode(record)
+                if not examples.sequences:
+                    raise Dropped(NOTHING_TO_TRAIN)
+                if examples.extras:
+                    extras.update(enumerate(list(map(_json, examples.extras)), len(sequences) // sides))
+            except Dropped as reason:
+                rejections.append(Rejection(row, str(reason)))
+            except BadRow as error:
+                message = str(error).encode(errors="backslashreplace").decode()
+                rejections.append(Rejection(row, BAD_ROW, message))
+            else:
+                sequences += examples.sequences
+                counts[row], flags[row] = len(examples.sequences), examples.flags | flags_of_reading
+        example_rows = np.repeat(np.arange(len(raw_rows), dtype=np.int32), np.array(counts, int) // sides)
+        sizes = np.zeros(len(example_rows), np.int64)
+        sizes[list(extras)] = list(map(len, extras.values()))
+        return EncodedShard(
+            tokens=encoder.finish(self.texts.encode(sequences)),
+            example_rows=example_rows,
+            example_extras=Ragged(np.frombuffer(b"".join(extras.values()), np.uint8), offsets_of(sizes)),
+            row_lines=np.array([line for line, _ in raw_rows], np.int32),
+            row_keys=np.array(keys, np.uint64),
+            row_flags=np.array(flags, RowFlag.DTYPE),
+            rejections=rejections,
+        )
+
+
+def _json(value: Any) -> bytes:
+    try:
+        return _to_json(value)
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])
+        raise BadRow(
+            f"the text holds {half}, which is half of a character. Remove it, or restore its other half."
+        ) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadRow(f"a value cannot be written as JSON: {error}.") from None

@@ -1,0 +1,77 @@
+"""`batch_tokens`: rows regrouped so that each is a whole batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tuning_data.plan.batch import token_batches
+from tuning_data.store.origins import Origins
+from tuning_data.store.ragged import Ragged, offsets_of, ranges
+from tuning_data.store.rows import Rows, list_array, ragged_view, with_seq_lengths
+
+_PACKS_AT_ONCE = 4096
+
+
+def in_token_batches(rows: Rows, budget: int, *, flatten: bool, multiple: int | None = None) -> Rows:
+    """Padded batches need documents of like length, so for them any packs are taken apart first."""
+    if not flatten and "seq_lengths" in rows.schema.names:
+        rows = _DocumentRows(rows)
+    return _BatchRows(rows, token_batches(rows.lengths, budget, flatten=flatten, multiple=multiple or 1))
+
+
+class _DocumentRows:
+    """The documents of packed rows, each as a row."""
+
+    def __init__(self, packs: Rows) -> None:
+        self._packs = packs
+        self.schema = pa.schema(field for field in packs.schema if field.name != "seq_lengths")
+        parts = np.array_split(np.arange(len(packs.lengths)), -(-len(packs.lengths) // _PACKS_AT_ONCE))
+        documents = Ragged.concatenate(
+            [ragged_view(packs.take(part, ["seq_lengths"])["seq_lengths"]) for part in parts]
+        )
+        self.lengths, self._pack_of = documents.values, documents.owners
+        edges = offsets_of(self.lengths)
+        self._starts = edges[:-1] - edges[documents.offsets[self._pack_of]]  # within their packs
+
+    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+        packs, starts = self._locate(rows)
+        columns, lengths = self._packs.take(packs, names), self.lengths[rows]
+        tokens = ranges(starts, lengths)
+        return {name: list_array(ragged_view(columns[name]).values[tokens], offsets_of(lengths)) for name in names}
+
+    def origins(self, rows: np.ndarray) -> Origins | None:
+        packs, starts = self._locate(rows)
+        if not (origins := self._packs.origins(packs)):
+            return None
+        edges = offsets_of(origins.pieces.values["tokens"])
+        firsts, stops = np.searchsorted(edges, [starts, starts + self.lengths[rows]])
+        return Origins(
+            origins.files, Ragged(origins.pieces.values[ranges(firsts, stops - firsts)], offsets_of(stops - firsts))
+        )
+
+    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The packs that hold these documents, and where each document starts among those packs' tokens."""
+        packs, places = np.unique(self._pack_of[rows], return_inverse=True)
+        return packs, offsets_of(self._packs.lengths[packs])[places] + self._starts[rows]
+
+
+class _BatchRows:
+    """Groups of rows, each as one packed row."""
+
+    def __init__(self, rows: Rows, groups: Ragged) -> None:
+        self._rows, self._groups = with_seq_lengths(rows), groups
+        self.schema = self._rows.schema
+        self.lengths = np.add.reduceat(rows.lengths[groups.values], groups.offsets[:-1])
+
+    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+        groups = self._groups.take(rows)
+        columns = self._rows.take(groups.values, names)
+        parts = {name: ragged_view(columns[name]) for name in names}
+        return {name: list_array(part.values, part.offsets[groups.offsets]) for name, part in parts.items()}
+
+    def origins(self, rows: np.ndarray) -> Origins | None:
+        groups = self._groups.take(rows)
+        origins = self._rows.origins(groups.values)
+        return origins and Origins(origins.files, Ragged(origins.pieces.values, origins.pieces.offsets[groups.offsets]))
