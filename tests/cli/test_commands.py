@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from tests.processes import command, launch_two, log_of, python, train
+from tests.processes import SCRIPTS, command, launch_two, log_of, python, train
 from tests.samples import ROOT, SMOL, chat, chats, numbered, tiny_llama, tiny_t5, write_jsonl
 
 CACHE = "data.cache_dir=cache"
@@ -77,7 +77,9 @@ def test_a_moved_tokenized_path_trains_on_two_processes(model_folder):
     for folder in ("recipes", "cache"):
         shutil.rmtree(folder)
     Path("r.yaml").write_text(f"model: {model_folder}\ndata:\n  tokenized_path: moved\n")
-    result = launch_two("-m", "tuning_data", "train", "r.yaml", *QUICK, "training.use_cpu=true")
+    watcher = "--import", SCRIPTS / "count_models_at_the_end.py"
+    result = launch_two("-m", "tuning_data", "train", "r.yaml", *QUICK, "training.use_cpu=true", *watcher)
+    assert [Path(f"models_{rank}.txt").read_text() for rank in (0, 1)] == ["0", "0"]
     assert Path("out/checkpoint-2/rng_state_1.pth").exists() and result.stdout.count("rows for training") == 1
 
 

@@ -1,5 +1,6 @@
 """Asking the process group and Accelerate, neither of which need have been started."""
 
+import gc
 from typing import Any
 
 import torch
@@ -16,6 +17,17 @@ def from_all_ranks(value: Any) -> list[Any]:
     gathered = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(gathered, value)
     return gathered
+
+
+def end_process_group() -> None:
+    """Call it once nothing refers to the trainer.
+
+    A DDP model that outlives a gloo group waits for the group's threads with the GIL held, and they may need the GIL.
+    So the process would now and then hang for ever, after its work was done.
+    """
+    if _has_group():
+        gc.collect()
+        torch.distributed.destroy_process_group()
 
 
 def current_device() -> torch.device:

@@ -14,6 +14,7 @@ import transformers
 import trl
 from pydantic import TypeAdapter, ValidationError
 
+from tuning_data.adapters.distributed import end_process_group
 from tuning_data.adapters.stock_trainers import TRAINERS, StockTrainer, refuse_other_model, refuse_unsupported
 from tuning_data.cli import models
 from tuning_data.cli.checkpoints import checkpoint_to_resume, has_finished, load_without_training
@@ -28,6 +29,11 @@ logger = logging.getLogger(__name__)
 
 
 def run_training(recipe: Recipe, modules: list[ModuleType]) -> None:
+    _train(recipe, modules)
+    end_process_group()
+
+
+def _train(recipe: Recipe, modules: list[ModuleType]) -> None:
     config = models.trainable_config(recipe)
     data, pipeline = data_module(recipe)
     refuse_other_model(pipeline, config)
@@ -50,7 +56,6 @@ def run_training(recipe: Recipe, modules: list[ModuleType]) -> None:
         model, extras = source.load()
         trainer = getattr(library, stock.name)(**data.trainer_kwargs(model, args), **extras, **rewards)
     _do_what_is_left(trainer, data, checkpoint)
-    trainer.accelerator.end_training()
 
 
 def _do_what_is_left(trainer: Any, data: DataModule, checkpoint: Path | None) -> None:
