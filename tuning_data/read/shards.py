@@ -82,11 +82,8 @@ class Part:
     def shards(self, skip: int = 0) -> Iterator[Shard]:
         """Read the part. A remote one that breaks off is opened again, and goes on after the last whole shard."""
         try:
-            for attempt in self._attempts():
-                with attempt:
-                    for shard in islice(self.read(), skip, None):
-                        yield shard
-                        skip += 1
+            is_remote = self.file and not self.file.is_local
+            yield from self._with_retries(skip) if is_remote else islice(self.read(), skip, None)
         except TuningDataError:
             raise
         except UnicodeError as error:
@@ -94,15 +91,18 @@ class Part:
         except Exception as error:  # each file system and decompressor has exceptions of its own
             raise unreadable(self.source, error) from error
 
-    def _attempts(self) -> tenacity.Retrying:
-        is_remote = self.file and not self.file.is_local
-        return tenacity.Retrying(
-            stop=tenacity.stop_after_attempt(1 + len(RETRY_SECONDS) if is_remote else 1),
+    def _with_retries(self, skip: int) -> Iterator[Shard]:
+        for attempt in tenacity.Retrying(
+            stop=tenacity.stop_after_attempt(1 + len(RETRY_SECONDS)),
             wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
             retry=tenacity.retry_if_exception(_may_pass),
             before_sleep=self._warn,
             reraise=True,
-        )
+        ):
+            with attempt:
+                for shard in islice(self.read(), skip, None):
+                    yield shard
+                    skip += 1
 
     def _warn(self, state: Any) -> None:
         error, seconds = state.outcome.exception(), state.upcoming_sleep

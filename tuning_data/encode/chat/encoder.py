@@ -55,7 +55,7 @@ class ChatEncoder:
 
     def render(self, messages: list[Message], record: Record, trained: list[int]) -> list[Rendered]:
         """One text; or one for each trained reply, if the template drops part of a reply once it is history."""
-        chat, reply_map = self._mapped(messages, record, False)
+        chat, reply_map = self._with_reply_map(messages, record, False)
         if reply_map.lost:
             in_history = [
                 slot.kind for slot in reply_map.lost if slot.message in trained and slot.message < len(messages) - 1
@@ -68,14 +68,14 @@ class ChatEncoder:
     def render_whole(
         self, messages: list[Message], record: Record, trained: list[int], *, prompt: bool = False
     ) -> Rendered:
-        chat, reply_map = self._mapped(messages, record, prompt)
+        chat, reply_map = self._with_reply_map(messages, record, prompt)
         return self._located(chat, reply_map, trained, prompt, chat.messages is not messages)
 
     def as_served(self, messages: list[Message], record: Record) -> Chat:
         """For a trainer that applies the template itself."""
         return self._chat(self.quirks.adapt(self._restated(messages)), record)
 
-    def _mapped(self, messages: list[Message], record: Record, prompt: bool) -> tuple[Chat, ReplyMap]:
+    def _with_reply_map(self, messages: list[Message], record: Record, prompt: bool) -> tuple[Chat, ReplyMap]:
         chat = self._chat(messages, record)
         shape = self._outliner.shape(chat)
         reply_map = self._reply_maps.get((shape, prompt))
