@@ -20,7 +20,7 @@ from tuning_data.indexed.inspection import OriginsOfSplits
 from tuning_data.indexed.saved_folder import current_manifest, folder_of
 from tuning_data.pipeline import Pipeline, own_template
 from tuning_data.read.sources import idle_source_options
-from tuning_data.store.tokenized_path import Manifest, open_split, read_manifest
+from tuning_data.store.tokenized_path import MANIFEST_NAME, Manifest, is_vacant, open_split, read_manifest
 from tuning_data.tasks.task import task_class
 
 
@@ -76,8 +76,8 @@ def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, Or
 
 def warnings_of(pipeline: Pipeline) -> list[str]:
     """About the options that have no effect, or less than they seem to."""
-    if not (pipeline.config.datasets or pipeline.saved):  # the folder has yet to say which task this is
-        return []
+    if not (pipeline.config.datasets or pipeline.saved) or _names_foreign_folder(pipeline):
+        return []  # the folder has yet to say which options are in force
     stored = pipeline.saved.provenance.options if pipeline.saved else {}  # these were judged when it was made
     reasons = idle_options(pipeline.config, pipeline.task.name)
     warnings = [f"`{key}` has no effect {reason}." for key, reason in reasons.items() if key not in stored]
@@ -97,6 +97,11 @@ def with_template_chosen(config: DataConfig, has_own_template: bool) -> DataConf
                 entry.with_keys(**chosen) if entry.chat_template == OWN_OR_CHATML else entry for entry in entries
             ]
     return config.with_keys(**changes) if changes else config
+
+
+def _names_foreign_folder(pipeline: Pipeline) -> bool:
+    folder = folder_of(pipeline)
+    return bool(pipeline.config.tokenized_path) and not is_vacant(folder) and not (folder / MANIFEST_NAME).exists()
 
 
 def _pipeline(config: DataConfig, tokenizer: Any, processor: Any, saved: Manifest | None = None) -> Pipeline:

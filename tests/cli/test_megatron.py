@@ -171,3 +171,14 @@ def test_an_id_past_a_gap_in_the_vocabulary_never_wraps():
     source = write_jsonl("a.jsonl", [{"text": "far"}])
     assert "70000 does not fit" in command("megatron", "--input", source, "--output-prefix", "o", *GPT2[:3], "gapped")
     assert not list(Path().glob("*o_text*"))
+
+
+def test_workers_give_a_sentencepiece_models_own_ids(sentencepiece_model):
+    source = write_jsonl("a.jsonl", [{"text": text, "filler": "x" * 10_000} for text in TEXTS])  # enough to start them
+    expected = sentencepiece.SentencePieceProcessor(str(sentencepiece_model)).encode(TEXTS, add_bos=True)
+    assert convert(source, "--tokenizer-model", sentencepiece_model, "--workers", "2") == expected
+
+
+def test_a_file_with_no_readable_line_names_the_first():
+    Path("a.jsonl").write_text('{"text": \n{"text": \n')
+    assert "a.jsonl:1" in command("megatron", "--input", "a.jsonl", "--output-prefix", "o", *GPT2)

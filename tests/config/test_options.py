@@ -3,6 +3,7 @@
 import json
 from typing import Annotated
 
+import datasets
 import pytest
 import trl
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
@@ -46,6 +47,8 @@ def no_effect(caplog):
         ({"datasets": [{"path": ABSENT, "delimiter": ";"}]}, "`delimiter` has no effect on dataset 'absent'"),
         ({"datasets": [{"path": "a.csv", "document": "file"}]}, "`document` has no effect on dataset 'a'"),
         ({"datasets": [{"path": ABSENT, "revision": "v1"}]}, "`revision` has no effect on dataset 'absent'"),
+        ({"datasets": [{"path": ABSENT, "split": "test"}]}, "`split` has no effect on dataset 'absent'"),
+        ({"datasets": [{"path": ABSENT, "subset": "en"}]}, "`subset` has no effect on dataset 'absent'"),
     ],
 )
 def test_an_option_that_has_no_effect_is_named_before_any_data_is_read(make, caplog, keys, warning):
@@ -62,6 +65,7 @@ def test_an_option_that_has_no_effect_is_named_before_any_data_is_read(make, cap
         {"datasets": TWO, "mix": "interleave", "stop": "all_exhausted", "mix_by": "tokens"},
         {"streaming": True, "buffer_size": 8, "num_workers": 2, "eval_size": 2, "merge_eval": True},
         {"datasets": [{"path": "folder", "delimiter": ";"}, {"path": "team/set", "revision": "v1"}]},
+        {"datasets": [{"path": "folder", "split": "test"}, {"path": ABSENT, "split": "train"}]},
     ],
 )
 def test_options_that_have_an_effect_are_not_warned_of(make, caplog, keys):
@@ -143,6 +147,35 @@ def test_the_train_command_and_a_loop_refuse_before_reading_too(make, model_fold
 def test_a_folder_refuses_a_way_of_serving_that_its_stage_lacks(make):
     with pytest.raises(DataError, match="cannot be used with this recipe: `batch_tokens` is not supported in stage rm"):
         make(tokenized_path=FORMATS / "v1" / "rm", batch_tokens=4096).prepare()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"eval_datasets": [{"path": "b.jsonl", "weight": 2}]}, "no meaning under `eval_datasets`"),
+        ({"instruction_template": "Q:"}, "needs a `response_template`"),
+        ({"datasets": [{"path": ABSENT, "num_samples": 3, "repeats": 2}]}, "both set a dataset's size"),
+        ({"streaming": True, "batch_tokens": 4096}, "not supported with `streaming`"),
+    ],
+)
+def test_options_that_contradict_each_other_are_refused(make, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        make(**{"datasets": [ABSENT]} | keys)
+
+
+def test_a_folders_rows_that_exceed_the_token_budget_are_named(make, caplog):
+    make(numbered(3, length=30), tokenized_path="saved").prepare()
+    make(tokenized_path="saved", batch_tokens=30).train_dataloader(1)
+    assert not caplog.text
+    make(tokenized_path="saved", batch_tokens=20).train_dataloader(1)
+    assert "exceed `batch_tokens`, as a row has 30 tokens" in caplog.text
+
+
+def test_another_tools_folder_is_streamed_in_buffers_and_nothing_says_otherwise(make, caplog):
+    rows = [{"input_ids": [n, 5], "labels": [n, 5], "attention_mask": [1, 1]} for n in range(10, 50)]
+    datasets.Dataset.from_list(rows).save_to_disk("theirs")
+    small, large = (make(ABSENT, tokenized_path="theirs", streaming=True, buffer_size=size) for size in (4, 64))
+    assert list(small.train_dataset) != list(large.train_dataset) and no_effect(caplog) == []
 
 
 def test_every_key_says_what_it_affects():

@@ -212,3 +212,9 @@ def test_text_needs_a_tokenizer_with_eos(make, llama2):
     tokenizer.eos_token = None
     with pytest.raises(ConfigError, match="no EOS token"):
         make([{"text": "a"}], tokenizer).prepare()
+
+
+def test_every_row_may_have_other_columns(make, smol):
+    rows = [{"prompt": "a", "completion": " b", f"note {number}": 1} for number in range(300)]
+    data = make(write_jsonl("a.jsonl", rows))
+    assert [trained(smol, row) for row in data.train_dataset] == [[" b<|im_end|>"]] * 300

@@ -127,12 +127,14 @@ def test_pairs_and_text(make, stage, lines, saved):
     assert places(rows) == [f"a.jsonl:{line}" for line in lines]
 
 
-def test_a_moved_folder_still_knows_and_version_1_says_that_it_does_not(make):
+def test_a_moved_folder_still_knows_and_version_1_says_that_it_does_not(make, smol):
     rows = make(tokenized_path=shutil.copytree(FORMATS / "v2" / "packed", "moved")).train_dataset.data.rows
     assert sorted(places(rows)) == ["more.jsonl:1", "more.jsonl:2", "more.jsonl:4", "sheet.csv:3", "sheet.csv:4"]
     assert make(tokenized_path=FORMATS / "v1" / "tokenized").train_dataset.data.rows.origins(np.arange(1)) is None
     batched = make(tokenized_path=FORMATS / "v1" / "tokenized", batch_tokens=4096)
     assert batched.train_dataloader(1).dataset.data.rows.origins(np.arange(1)) is None
+    unpacked = batched.trainer_kwargs(tiny_llama(smol), arguments())["train_dataset"]
+    assert unpacked.data.rows.origins(np.arange(1)) is None
 
 
 def test_a_stream_counts_the_lines_before_a_row_only_to_name_it(make, small_shards):

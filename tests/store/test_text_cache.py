@@ -10,6 +10,7 @@ import trl
 
 from tests.processes import command, launch_two, log_of
 from tests.samples import arguments, reply, template, tiny_llama, user, write_jsonl
+from tuning_data import DataError
 
 PAIRS = [{"prompt": [user(f"q{n}")], "chosen": [reply("yes")], "rejected": [reply("no")]} for n in range(8)]
 
@@ -101,3 +102,21 @@ def test_two_ranks_share_the_reference_models_scores(model_folder, data):
     launch_two("-m", "tuning_data", "train", "r.json")
     # The model is its own reference at the first step, so any other loss means that rows got each other's scores.
     assert log_of("out")[0]["loss"] == pytest.approx({"dpo": 0.6931, "kto": 0.5}[data["stage"]], abs=0.02)
+
+
+def test_numbers_stay_as_written_when_a_users_map_is_found_in_the_cache(make):
+    rows = [{"prompt": "a", "answer": {"x": 0.3}}, {"prompt": "b", "answer": {"x": 0.3}}]
+    for _ in range(2):
+        dataset = make(rows, stage="prompt").train_dataset
+        mapped = dataset.map(lambda _: {"more": 1}).shuffle(seed=0).map(lambda _: {"most": 2})
+        assert list(mapped["answer"]) == [{"x": 0.3}] * 2 and "cache-" in mapped.cache_files[0]["filename"]
+
+
+def test_prompts_of_two_kinds_are_refused(make):
+    with pytest.raises(DataError, match="Some prompts are text and others are conversations"):
+        make([{"prompt": "a"}, {"prompt": [user("b")]}], stage="prompt").prepare()
+
+
+def test_a_pair_with_images_is_not_told_to_pass_a_processor(make):
+    with pytest.raises(DataError, match="stage dpo cannot train on. Only sft can"):
+        make([PAIRS[0] | {"images": ["a.png"]}], stage="dpo").prepare()

@@ -17,6 +17,8 @@ from trl import SFTConfig, SFTTrainer
 
 from tests.samples import ROOT, arguments, chats, documents, first_ids, numbered, tiny_llama, write_jsonl
 from tuning_data import ConfigError, DataError
+from tuning_data.stream.lanes import Lane
+from tuning_data.stream.position import Hardware, Position
 from tuning_data.tasks.sft import SupervisedEncoder
 
 
@@ -330,3 +332,8 @@ def test_a_copy_of_the_trainers_dataset_resumes_too(stream, llama2):
 
     batches, _ = run(stream, llama2, (copying, TrainingArguments))
     assert run(stream, llama2, (copying, TrainingArguments), "out/checkpoint-5")[0] == batches[15:]
+
+
+def test_lanes_are_rotated_only_for_the_loader_that_the_position_is_of():
+    position = Position(1, "", Hardware(workers=2), batches=3)
+    assert position.lane_in_turn(Lane(0, 2)) == Lane(1, 2) and position.lane_in_turn(Lane(0, 3)) == Lane(0, 3)

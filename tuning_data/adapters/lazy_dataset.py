@@ -22,10 +22,9 @@ from tuning_data.store.text_cache import CachedText
 
 
 def as_dataset(rows: Rows) -> Dataset:
-    exact = {field.name: ExactJson() for field in rows.schema if isinstance(field.type, pa.JsonType)}
-    info = DatasetInfo(features=Features(Features.from_arrow_schema(rows.schema) | exact))
+    info = DatasetInfo(features=_with_exact_json(Features.from_arrow_schema(rows.schema)))
     if isinstance(rows, CachedText):  # only a table that names its file has the results of `map` cached
-        return Dataset(MemoryMappedTable.from_file(str(rows.files[0])), info=info, fingerprint=rows.fingerprint)
+        return TextDataset(MemoryMappedTable.from_file(str(rows.files[0])), info=info, fingerprint=rows.fingerprint)
     table = LazyTable(rows, info.features.arrow_schema, range(len(rows.lengths)))
     return RowDataset(table, info=info, fingerprint=uuid.uuid4().hex)
 
@@ -36,6 +35,24 @@ class ExactJson(Json):
 
     def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
         return None if example_data is None else json.loads(example_data)
+
+
+def _with_exact_json(features: Features) -> Features:
+    return Features({name: ExactJson() if own == Json() else own for name, own in features.items()})
+
+
+class TextDataset(Dataset):
+    """A dataset whose `map` is cached. `datasets` reads a cached result with plain `Json`, so that is put right."""
+
+    def map(self, *args: Any, **options: Any) -> Dataset:
+        return self._as_own(super().map(*args, **options))
+
+    def select(self, *args: Any, **options: Any) -> Dataset:  # shuffles and splits come through here
+        return self._as_own(super().select(*args, **options))
+
+    def _as_own(self, derived: Dataset) -> Dataset:
+        derived.__class__, derived.info.features = type(self), _with_exact_json(derived.features)
+        return derived
 
 
 class LazyTable(InMemoryTable):

@@ -95,6 +95,10 @@ class RecordReader:
         ]
         if not lists and not column:
             return record
+        is_supervised = self._kind is RecordReader.supervised
+        only_sft = f"the row has images, which stage {self._stage} cannot train on. Only sft can."
+        if not (is_supervised or self._images.has_processor):
+            raise BadRow(only_sft)
         if not self._images.has_processor:
             raise BadRow(
                 "the row has images. Pass the model's processor, as in `DataModule(..., processor=processor)`."
@@ -102,8 +106,8 @@ class RecordReader:
         messages, images = gather_images(
             [message for name in lists for message in record[name]], column, self._config.media_dir
         )
-        if images and self._kind is not RecordReader.supervised:
-            raise BadRow(f"the row has images, which stage {self._stage} cannot train on. Only sft can.")
+        if images and not is_supervised:
+            raise BadRow(only_sft)
         if images and self._images.refusal:
             raise ConfigError(self._images.refusal)
         remaining = iter(messages)

@@ -123,6 +123,9 @@ def idle_source_options(config: DatasetConfig) -> list[str]:
     }
     if not any(is_remote(path, config) for path in config.paths):
         reasons["revision"] = "as it is for Hub datasets"
+        if None not in types and not any(Path(path).is_dir() for path in config.paths) and config.paths:
+            choices = ("subset", "data_dir") if config.split == "train" else ("subset", "data_dir", "split")
+            reasons |= dict.fromkeys(choices, "as its `path` names the files themselves")
     changed = config.changed_keys()
     return [
         f"`{key}` has no effect on dataset {config.name!r}, {why}." for key, why in reasons.items() if key in changed

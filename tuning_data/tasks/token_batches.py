@@ -1,5 +1,6 @@
 """`batch_tokens`: rows regrouped so that each is a whole batch."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from tuning_data.plan.batch import token_batches
+from tuning_data.ranks import is_main_process
 from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged, offsets_of, ranges
 from tuning_data.store.rows import Rows, list_array, ragged_view, with_seq_lengths
+
+logger = logging.getLogger(__name__)
 
 _PACKS_AT_ONCE = 4096
 
@@ -18,6 +22,8 @@ def in_token_batches(rows: Rows, budget: int, *, flatten: bool, multiple: int | 
     """Padded batches need documents of like length, so for them any packs are taken apart first."""
     if not flatten and "seq_lengths" in rows.schema.names:
         rows = _DocumentRows(rows)
+    if (longest := int(rows.lengths.max())) > budget and is_main_process():  # as a `tokenized_path` may have
+        logger.warning("Some batches exceed `batch_tokens`, as a row has %s tokens. Raise it.", f"{longest:,}")
     return _BatchRows(rows, token_batches(rows.lengths, budget, flatten=flatten, multiple=multiple or 1))
 
 
