@@ -44,7 +44,7 @@ class DataModule:
         self._in_force: Pipeline | None = None
         self._serving: Serving | None = None
         self._warned: list[str] = []
-        self._warn_of_options(self._pipeline)
+        self._warn(warnings_of(self._pipeline))
 
     def prepare(self) -> Self:
         """Build or find the data. Every rank may call it: one process builds while the rest wait."""
@@ -64,7 +64,7 @@ class DataModule:
     @property
     def collator(self) -> Any:
         """Makes a batch from a list of rows. `trainer_kwargs` gives one that is suited to the model too."""
-        return self._served().collator
+        return self._served_without_a_model().collator
 
     @property
     def report(self) -> Report:
@@ -82,11 +82,11 @@ class DataModule:
     def train_dataloader(self, batch_size: int, **options: Any) -> Any:
         """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`."""
         loaders.check_batch_size(self.config, batch_size)
-        return loaders.train_dataloader(self._served(), batch_size, **options)
+        return loaders.train_dataloader(self._served_without_a_model(), batch_size, **options)
 
     def eval_dataloader(self, batch_size: int, **options: Any) -> Any:
         """None, one dataloader, or a dict of them by name."""
-        return loaders.eval_dataloader(self._served(), batch_size, **options)
+        return loaders.eval_dataloader(self._served_without_a_model(), batch_size, **options)
 
     def _served(self) -> Serving:
         if self._serving is None:
@@ -97,8 +97,15 @@ class DataModule:
             self._serving = Serving(pipeline, data)
         return self._serving
 
-    def _warn_of_options(self, pipeline: Pipeline) -> None:
-        for warning in warnings_of(pipeline):
+    def _served_without_a_model(self) -> Serving:
+        if (serving := self._served()).pipeline.config.share_prefixes:
+            warning = "`share_prefixes` needs `trainer_kwargs`, which sets up the model. Other batches hold every token"
+            is_larger = serving.task.planner.groups_by_prefix
+            self._warn([f"{warning}{', so their rows may far exceed `max_length`' if is_larger else ''}."])
+        return serving
+
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
             if warning not in self._warned and is_main_process():
                 logger.warning("%s", warning)
             self._warned.append(warning)
@@ -113,5 +120,5 @@ def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
         data._pipeline, data._in_force, data._serving = suited, None, None
     if data._in_force is None:
         data._in_force = with_saved_folder(data._pipeline)
-        data._warn_of_options(data._in_force)
+        data._warn(warnings_of(data._in_force))
     return data._in_force

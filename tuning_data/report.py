@@ -16,6 +16,7 @@ from tuning_data.ranks import is_main_process
 logger = logging.getLogger(__name__)
 
 BAD_ROWS_SHOWN = 5
+_WORTH_SUGGESTING = 0.2  # of the tokens, saved by `share_prefixes`
 
 # Reasons for dropping a row that more than one step gives or looks for.
 BAD_ROW = "bad row"
@@ -68,13 +69,18 @@ class DatasetReport:
 
 @dataclass
 class Report:
-    """What became of each dataset's rows. It prints as a table. `train_rows` is None for a stream."""
+    """What became of each dataset's rows. It prints as a table. `train_rows` is None for a stream.
+
+    `shared_tokens` is how many of the training tokens `share_prefixes` saves, or would save; None where unknown.
+    """
 
     datasets: dict[str, DatasetReport] = field(default_factory=dict)
     eval_datasets: dict[str, DatasetReport] = field(default_factory=dict)
     train_rows: int | None = None
     eval_rows: dict[str, int] = field(default_factory=dict)
     pack_fill: float | None = None
+    shared_tokens: int | None = None
+    shares_prefixes: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -102,7 +108,19 @@ class Report:
             fill = "" if self.pack_fill is None else f", {self.pack_fill:.2%} full"
             evaluation = f"; {sum(self.eval_rows.values()):,} for evaluation" if self.eval_rows else ""
             lines.append(f"{self.train_rows:,} rows for training{fill}{evaluation}.")
+        lines += filter(None, [self.saving()])
         return Group(table, *(Text(printable(line)) for line in lines))
+
+    def saving(self) -> str:
+        """A sentence on what `share_prefixes` saves, or would. It is empty where that is unknown."""
+        if (saved := self.shared_tokens) is None:
+            return ""
+        tokens = sum(each.tokens for each in self.datasets.values())
+        amount = f"about {saved:,} of the {tokens:,} tokens ({saved / tokens:.0%})"
+        if self.shares_prefixes:
+            return f"Sharing prefixes saves {amount}, and all padding."
+        advice = " To train faster, set `share_prefixes: true`." if saved >= _WORTH_SUGGESTING * tokens else ""
+        return f"Sharing prefixes would save {amount}, and all padding.{advice}"
 
     def __str__(self) -> str:
         console = Console(width=200, color_system=None, force_jupyter=False)

@@ -138,6 +138,7 @@ def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) ->
 
     return config.with_keys(
         **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing")},
+        share_prefixes=provenance.options.get("share_prefixes", config.share_prefixes),
         max_length=max(each.options["max_length"] for each in provenance.datasets + provenance.eval_datasets),
         chat_template=manifest.chat_template,
         control_tokens="keep",  # any that are left were let through when the folder was made

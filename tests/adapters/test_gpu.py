@@ -4,11 +4,14 @@ import math
 
 import pytest
 import torch
+import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from tests.adapters.test_sharing import SFT, FirstStep, one_step, pairs
 from tests.processes import command, log_of, train
 from tests.samples import answer, arguments, chat, chats, saved, template, tiny
+from tests.traces import traces
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +52,18 @@ def test_qlora_teaches_a_base_model_to_chat_and_stop(base_folder, bits):
     assert command("merge", "out", "merged") == 0
     merged, tokenizer = AutoModelForCausalLM.from_pretrained("merged"), AutoTokenizer.from_pretrained("merged")
     assert answer(merged, tokenizer, "the river") == "a stone<|im_end|>"
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("attention", ["sdpa", "flash_attention_2"])
+@pytest.mark.parametrize("name", ["SFT", "DPO"])
+def test_shared_prefixes_in_bf16_equal_padded_rows(make, llama2, name, attention, window):
+    def gradient(shares):
+        folder = saved("model", tiny("mistral", hidden_size=128, initializer_range=0.1, sliding_window=window), llama2)
+        model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention, dtype=torch.bfloat16)
+        data = make(traces(3) if name == "SFT" else pairs(8), llama2, stage=name.lower(), share_prefixes=shares, **SFT)
+        args = one_step(getattr(trl, f"{name}Config"), use_cpu=False, bf16=True, activation_checkpointing=True)
+        return FirstStep(getattr(trl, f"{name}Trainer")(**data.trainer_kwargs(model, args))).gradient.float()
+
+    shared, plain = gradient(True), gradient(False)
+    assert (shared - plain).norm() < 0.05 * plain.norm()

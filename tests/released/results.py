@@ -16,6 +16,7 @@ from tuning_data import DataModule
 
 WEIGHTED = [{"path": "chats.jsonl", "weight": 3}, {"path": "more.jsonl", "weight": 2}]
 TEXTS = [{"path": "text.jsonl", "weight": 2}, {"path": "lines.txt", "weight": 1}]
+TRACES = {"datasets": ["traces.jsonl"], "chat_template": FORGETFUL}
 PT = {"stage": "pt", "datasets": ["text.jsonl"], "max_length": 32}
 UL2 = {"stage": "ul2", "datasets": ["text.jsonl"], "max_length": 32, "tokenizer": "t5"}
 
@@ -28,7 +29,9 @@ _EITHER_WAY = {
     "sft count held out": {"datasets": ["chats.jsonl"], "eval_size": 9, "eval_datasets": ["more.jsonl"]},
     "sft merged": {"datasets": ["chats.jsonl", "more.jsonl"], "eval_size": 4, "merge_eval": True},
     "sft subsampled": {"datasets": [{"path": "chats.jsonl", "subsample": 0.4, "max_samples": 100}]},
-    "sft row for each reply": {"datasets": ["traces.jsonl"], "chat_template": FORGETFUL, "eval_size": 3},
+    "sft traces": TRACES | {"eval_size": 3},
+    "sft traces shared": TRACES | {"share_prefixes": True, "eval_size": 3},
+    "sft traces shared and packed": TRACES | {"share_prefixes": True, "packing": True, "max_length": 400},
     "sft file types": {"datasets": ["array.json", "sheet.csv", "table.parquet", "small"]},
     "sft several shards": {"datasets": ["long.jsonl", "long.jsonl.gz"], "packing": True, "max_length": 256},
     "sft with text": {"datasets": ["more.jsonl", {"path": "text.jsonl", "max_length": 48}], "packing": True},
@@ -79,6 +82,7 @@ def digests_of(keys, tokenizers):
     evaluation = data.eval_dataset if isinstance(data.eval_dataset, dict) else {"": data.eval_dataset or []}
     results = {"rows": list(data.train_dataset), "evaluation": {name: list(own) for name, own in evaluation.items()}}
     results["report"] = data.report.to_dict()
+    del results["report"]["shared_tokens"], results["report"]["shares_prefixes"]  # an estimate, which may improve
     for own in results["report"]["datasets"].values():  # wording, and the cache's place, may change
         own["bad_rows"], own["rejected_file"] = [message.split(": ")[0] for message in own["bad_rows"]], None
     loader = data.train_dataloader(1 if "batch_tokens" in keys else 3)

@@ -10,6 +10,7 @@ from tuning_data.adapters.isolation import PackCheck
 from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, unwrapped
 from tuning_data.adapters.parallelism import UlyssesCollator, parallelism_of, why_split_breaks_packs, width_multiple
 from tuning_data.collators import PackedCollator, PaddedCollator
+from tuning_data.collators._tree import collate_tree
 from tuning_data.errors import ConfigError
 from tuning_data.tasks.task import Task
 
@@ -30,6 +31,8 @@ class Batching:
 def batching_for(task: Task, usual: Any, model: Any, args: Any, *, pack_length: int, lines: int) -> Batching:
     """`usual` is the collator that suits the rows, and `lines` the most rows that it will be given."""
     config, collator, check = task.config, usual, None
+    if config.share_prefixes:
+        return Batching(collate_tree if task.is_causal_lm else usual, None, None)
     if config.batch_tokens:
         collator = PackedCollator(usual.pad_token_id)
         check = PackCheck(collator, config.batch_tokens, 1, "Remove `batch_tokens`, or use sdpa attention.")

@@ -4,21 +4,21 @@ import inspect
 import logging
 import sys
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
-from tuning_data.adapters.miniature import miniature_of
+from tuning_data.adapters.miniature import miniature_of, stand_in_for
 from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole, unwrapped
 from tuning_data.adapters.pack_trial import fault_in_trial
 from tuning_data.adapters.parallelism import UlyssesCollator, parallelism_of, why_split_breaks_packs
+from tuning_data.adapters.trial import can_run, is_on_its_device, outcome_of, unusual_layers, virtual_token_adapter
 from tuning_data.collators import PackedCollator
 from tuning_data.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # A function that a model's source file has, and the package whose kernel takes its place.
 _KERNELS = {
     "torch_chunk_gated_delta_rule": "flash-linear-attention",
@@ -41,7 +41,7 @@ class PackCheck(TrainerCallback):
     def check_early(self, model: Any, args: Any) -> None:
         """Not a name, nor a model that the trainer will move to a GPU: the trial is quicker and truer there."""
         inner = unwrapped(model)
-        if inner and (_is_on_its_device(inner, args) or not is_whole(inner)):
+        if inner and (is_on_its_device(inner, args) or not is_whole(inner)):
             self._check(model, args)
         else:
             self._refuse(why_split_breaks_packs(model, args))
@@ -65,7 +65,7 @@ class PackCheck(TrainerCallback):
         if getattr(inner.config.get_text_config(), "alibi", False):  # a trial is too short to show it
             return "ALiBi's biases ignore `position_ids`, so far into a pack they lose their precision"
         # The kernels of other kinds of layer take one line only, and so does flash attention under Ulysses.
-        self._collator.flatten = bool(_unusual_layers(inner)) or parallelism_of(args).sp_enabled
+        self._collator.flatten = bool(unusual_layers(inner)) or parallelism_of(args).sp_enabled
         if fault := self._fault(inner, args):
             return _explained(inner, fault)
         self._passed = id(model)
@@ -79,47 +79,29 @@ class PackCheck(TrainerCallback):
             raise ConfigError(f"Packing is refused, as documents could leak into each other: {reason}. {self._remedy}")
 
     def _fault(self, model: Any, args: Any) -> str | None:
-        attention, device = attention_of(model, args), args.device
-        needs_gpu = attention not in DENSE_ATTENTION and device.type == "cpu"
-        can_run = is_whole(model) and _is_on_its_device(model, args) and not needs_gpu
-        trial = f"a trial of {type(model).__name__}{'' if can_run else ', on a small model of its config'}"
-        trial += "" if attention in DENSE_ATTENTION else f", under {attention}"
-        # GPU kernels take half precision only.
-        half = torch.float16 if args.fp16 else torch.bfloat16
-        uses_half = device.type == "cuda" and (args.bf16 or args.fp16 or model.dtype != torch.float32)
+        attention, is_small = attention_of(model, args), not can_run(model, args)
+        name = f"a trial of {type(model).__name__}{', on a small model of its config' if is_small else ''}"
+        name += "" if attention in DENSE_ATTENTION else f", under {attention}"
         unpadded = replace(self._collator, pad_to_multiple_of=None)
         collator = UlyssesCollator(unpadded) if parallelism_of(args).sp_enabled else unpadded
-        try:
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                subject = model if can_run else miniature_of(model, attention).to(device)
-                with torch.autocast("cuda", half, enabled=uses_half):
-                    fault = fault_in_trial(subject, collator, self._lines, self._pack_length)
-        except Exception as error:  # a model can raise anything, and then nothing has been shown
-            cause = str(error).strip().split("\n")[0].rstrip(".")[:200]
-            return f"{trial} failed ({type(error).__name__}: {cause})"
-        return fault and f"in {trial}, {fault}"
+        trial = partial(fault_in_trial, collator=collator, lines=self._lines, pack_length=self._pack_length)
 
+        def subject() -> Any:
+            return miniature_of(model, stand_in_for(attention)).to(args.device) if is_small else model
 
-def _is_on_its_device(model: Any, args: Any) -> bool:
-    return model.device.type == args.device.type
+        return outcome_of(trial, subject, name, model, args)
 
 
 def _why_adapter_leaks(model: Any) -> str | None:
-    for adapter in getattr(getattr(model, "module", model), "peft_config", {}).values():
-        if adapter.is_prompt_learning:
-            return f"{type(adapter).__name__} adds virtual tokens, and all of a row's documents then see each other"
-    return None
-
-
-def _unusual_layers(model: Any) -> list[str]:
-    return sorted(set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _PLAIN_LAYERS)
+    adapter = virtual_token_adapter(model)
+    return adapter and f"{adapter} adds virtual tokens, and all of a row's documents then see each other"
 
 
 def _explained(model: Any, fault: str) -> str:
     """The trial has decided. This adds the likely cause."""
     name, source = type(model).__name__, sys.modules[type(model).__module__]
     if kernels := [package for function, package in _KERNELS.items() if hasattr(source, function)]:
-        kinds = ", ".join(_unusual_layers(model)) or "recurrent"
+        kinds = ", ".join(unusual_layers(model)) or "recurrent"
         carries = f"{name} has layers ({kinds}) that carry state from one document to the next"
         if any(hasattr(source, function) for function in _KERNELS_WITHOUT_BOUNDARIES):
             return f"{carries}, with any kernel"

@@ -1,4 +1,4 @@
-"""A small model built from a large one's config, to try packs on where the model itself cannot be run."""
+"""A small model built from a large one's config, for a trial where the model itself cannot be run."""
 
 import copy
 from itertools import pairwise
@@ -19,12 +19,16 @@ def miniature_of(model: Any, attention: str) -> Any:
     """It has random weights, and each kind of layer at its true width, since other sizes are derived from that."""
     config = copy.deepcopy(model.config)
     _shrink(config)
+    set_attention(config, attention)
+    return type(model)(config)
+
+
+def stand_in_for(attention: str) -> str:
+    """Attention that runs on any device, and learns of a pack's documents in the same way."""
     if "flash" in attention:
         AttentionInterface.register(_LIKE_FLASH, _attend_like_flash)
-        set_attention(config, _LIKE_FLASH)
-    elif attention not in DENSE_ATTENTION:  # flex attention is given the same mask as sdpa
-        set_attention(config, "sdpa")
-    return type(model)(config)
+        return _LIKE_FLASH
+    return attention if attention in DENSE_ATTENTION else "sdpa"  # flex attention is given the same mask
 
 
 def _shrink(config: Any) -> None:

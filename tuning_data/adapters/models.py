@@ -24,13 +24,22 @@ def unwrapped(model: Any) -> Any:
 def attention_of(model: Any, args: Any) -> str:
     """For a name, it is what the trainer will load the model with."""
     if inner := unwrapped(model):
-        return inner.config.get_text_config()._attn_implementation
+        return attention_in(inner.config.get_text_config())
     return (getattr(args, "model_init_kwargs", None) or {}).get("attn_implementation") or "sdpa"
 
 
+def attention_in(config: Any) -> str:
+    return config._attn_implementation
+
+
 def set_attention(config: Any, attention: str) -> None:
-    """For a model that is yet to be built. The public way is a method of the built model."""
+    """The public way needs a built model, and walks through all of it."""
     config._attn_implementation = attention
+
+
+def has_hook(module: Any, hook: Any) -> bool:
+    """Before its forward. A copy of a model has its hooks too, so only the module can tell."""
+    return hook in module._forward_pre_hooks.values()
 
 
 def is_whole(module: Any) -> bool:

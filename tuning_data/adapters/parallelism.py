@@ -28,7 +28,7 @@ def why_split_breaks_packs(model: Any, args: Any) -> str | None:
         return "context parallelism drops the mask that keeps them apart"
     if parallelism.sp_enabled and ("flash" not in attention_of(model, args) or args.per_device_train_batch_size > 1):
         return "sequence parallelism (Ulysses) keeps them apart only under flash attention, at a batch size of 1"
-    if _uses_data_parallel(model, args):
+    if uses_data_parallel(model, args):
         return (
             "with several GPUs in one process, `DataParallel` splits the list of their boundaries as if it were rows; "
             "`accelerate launch` starts a process for each GPU instead"
@@ -36,7 +36,7 @@ def why_split_breaks_packs(model: Any, args: Any) -> str | None:
     return None
 
 
-def _uses_data_parallel(model: Any, args: Any) -> bool:
+def uses_data_parallel(model: Any, args: Any) -> bool:
     """Trainer leaves a model where it is if it is quantized or spread over devices."""
     is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
     is_quantized = getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tuning_data.adapters.sharing.check import refusal, why_arguments_differ
 from tuning_data.config.stages import task_for
 from tuning_data.errors import ConfigError
 from tuning_data.pipeline import Pipeline
@@ -81,6 +82,8 @@ def refuse_unsupported(pipeline: Pipeline, args: Any) -> None:
             "With `batch_tokens`, each row is a whole batch, which `auto_find_batch_size` and `split_batches` cannot "
             "divide. Remove them, and lower `batch_tokens` if need be."
         )
+    if config.share_prefixes and (reason := why_arguments_differ(args)):
+        raise refusal(reason)
     trainer = trainer_of(pipeline.task, args)
     if trainer.is_experimental and config.streaming:
         raise ConfigError("The ORPO and CPO trainers take no stream. Remove `streaming`.")

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tuning_data.adapters.settings import (
     set_for_text,
     set_for_tokens,
 )
+from tuning_data.adapters.sharing.check import SharingCallback
 from tuning_data.adapters.stock_trainers import is_arguments_of, refuse_unshown_tools, trainer_of
 from tuning_data.adapters.stop_tokens import ReplyTokens, StopTokenCallback, reply_tokens, set_eos_token
 from tuning_data.adapters.stream_in_trainer import endless_dataset
@@ -51,6 +53,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[s
     callbacks: list[Any] = [_EpochCallback(serving.epoch)] if task.has_noise else []
     callbacks += [batching.pack_check] if batching and batching.pack_check else []
     callbacks += [BatchLayoutCallback(bool(batching.pack_check))] if batching and pipeline.config.batch_tokens else []
+    callbacks += [_sharing(serving, model, args)] if pipeline.config.share_prefixes else []
     callbacks += [embeddings, stop_tokens]
 
     if isinstance(train, Stream):
@@ -101,6 +104,8 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
     else:
         set_for_tokens(settings, pipeline)
     set_for_model(settings, pipeline, trainer, pad_token_id)
+    if pipeline.config.share_prefixes and getattr(settings.args, "pad_to_multiple_of", None):
+        settings.set(settings.args, "pad_to_multiple_of", None, "`share_prefixes` computes no padding")
 
 
 def _batching(serving: Serving, settings: Settings, pad_token_id: int) -> Batching:
@@ -110,9 +115,21 @@ def _batching(serving: Serving, settings: Settings, pad_token_id: int) -> Batchi
     batching = batching_for(
         serving.task, collator, settings.model, args, pack_length=max(_limits(serving)), lines=lines
     )
-    if (batching.pack_check or serving.pipeline.config.batch_tokens) and args.accelerator_config.dispatch_batches:
+    config = serving.pipeline.config
+    is_indivisible = batching.pack_check or config.batch_tokens or (config.share_prefixes and serving.task.is_causal_lm)
+    if is_indivisible and args.accelerator_config.dispatch_batches:
         settings.set(args.accelerator_config, "dispatch_batches", False, "it would cut up a batch's tensors")
     return batching
+
+
+def _sharing(serving: Serving, model: Any, args: Any) -> SharingCallback:
+    task, generates = serving.task, trainer_of(serving.task, args).generates
+    entries = serving.pipeline.training + serving.pipeline.evaluation
+    # A trainer that generates adds its replies, of a length that only it knows.
+    longest = sys.maxsize if generates else max(entry.max_length for entry in entries)
+    sharing = SharingCallback(longest=longest, folds=not task.is_causal_lm, pads_left=generates)
+    sharing.check_early(model, args)
+    return sharing
 
 
 def _for_trainer(rows: Rows, serving: Serving, args: Any, batching: Batching | None) -> Rows:

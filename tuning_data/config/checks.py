@@ -54,6 +54,11 @@ def _refusals_of_lengths(config: DataConfig) -> Iterator[str]:
     training, evaluation = config.resolved()
     longest = max((entry.max_length for entry in training), default=0)
     shortest = min((entry.max_length for entry in training + evaluation), default=config.max_length)
+    if config.batch_tokens and config.share_prefixes:
+        yield (
+            "`batch_tokens` counts every token, and `share_prefixes` computes only the distinct ones. "
+            "Remove `batch_tokens`, and set `packing: true`: a pack then has `max_length` distinct tokens."
+        )
     if config.batch_tokens and config.batch_tokens < longest:
         yield f"`batch_tokens` must hold the longest row. Raise it to {longest}, or lower `max_length`."
     if config.overlap + config.bos_every_row >= shortest:

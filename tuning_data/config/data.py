@@ -64,6 +64,7 @@ class DataConfig(SharedOptions):
     isolate_documents: Annotated[bool, Affects.PLAN] = True
     bos_every_row: Annotated[bool, Affects.PLAN] = False
     overlap: Annotated[NonNegativeInt, Affects.PLAN] = 0
+    share_prefixes: Annotated[bool, Affects.PLAN] = False
     ul2: Annotated[UL2Config, Affects.PLAN] = UL2Config()
     batch_tokens: Annotated[PositiveInt | None, Affects.SERVING] = None
     mix: Annotated[Literal["concat", "interleave"] | None, Affects.PLAN] = None

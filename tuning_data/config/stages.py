@@ -29,19 +29,22 @@ _CHATS = "overflow", "chat_template_kwargs", "default_system", "reasoning", "con
 _MARKERS = "response_template", "instruction_template"
 _PACKS = "packing", "pack_documents"
 _WINDOWS = "overlap", "bos_every_row", "isolate_documents"
+_SHARING = "share_prefixes"
 
 TASKS = {
-    "pt": Support("pt", (*_PACKS, *_WINDOWS, "batch_tokens"), reads_conversations=False, packs_by_default=True),
-    "sft": Support("sft", (*_CHATS, *_MARKERS, "train_on", "packing", "batch_tokens")),
+    "pt": Support(
+        "pt", (*_PACKS, *_WINDOWS, "batch_tokens", _SHARING), reads_conversations=False, packs_by_default=True
+    ),
+    "sft": Support("sft", (*_CHATS, *_MARKERS, "train_on", "packing", "batch_tokens", _SHARING)),
     "seq2seq": Support("sft", (*_CHATS, "train_on"), encoder_decoder=True, ignores=("packing", *_MARKERS)),
-    "rm": Support("rm", _CHATS),
-    "dpo": Support("dpo", _CHATS),
-    "kto": Support("kto", _CHATS),
-    "prompt": Support("prompt", _CHATS),
+    "rm": Support("rm", (*_CHATS, _SHARING)),
+    "dpo": Support("dpo", (*_CHATS, _SHARING)),
+    "kto": Support("kto", (*_CHATS, _SHARING)),
+    "prompt": Support("prompt", (*_CHATS, _SHARING)),
     "ul2": Support("ul2", (*_PACKS, "ul2"), encoder_decoder=True, reads_conversations=False, packs_by_default=True),
     "ul2_decoder": Support("ul2", (*_PACKS, "ul2"), reads_conversations=False, packs_by_default=True),
 }
-REFUSED = "packing", "batch_tokens", "ul2", *_WINDOWS, *_MARKERS
+REFUSED = "packing", "batch_tokens", _SHARING, "ul2", *_WINDOWS, *_MARKERS
 STAGES = tuple(dict.fromkeys(support.stage for support in TASKS.values()))
 OF_SOME_TASKS = tuple(dict.fromkeys(key for support in TASKS.values() for key in support.uses))
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from tuning_data.errors import DataError
@@ -95,7 +95,8 @@ def _opened(pipeline: Pipeline, manifest: Manifest) -> Prepared[Rows]:
         return _from_text_cache(pipeline, digest(content), own)
 
     evaluation = {name: rows(split) for name, split in manifest.splits.items()}
-    return Prepared(rows("train", is_streamed=pipeline.config.streaming), evaluation, manifest.report)
+    report = replace(manifest.report, shares_prefixes=pipeline.config.share_prefixes)
+    return Prepared(rows("train", is_streamed=pipeline.config.streaming), evaluation, report)
 
 
 def _from_text_cache(pipeline: Pipeline, key: str, rows: Rows) -> Rows:

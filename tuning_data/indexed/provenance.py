@@ -85,7 +85,7 @@ def _tokenizer_digest(pipeline: Pipeline) -> str:
 def _run_options(pipeline: Pipeline) -> dict[str, Any]:
     config = pipeline.config
     mix = "interleave" if config.interleaves else "concat"
-    return _options(config) | {
+    return {key: value for key, value in _options(config).items() if key not in pipeline.task.serving_keys} | {
         "packing": config.packs,
         "mix": mix,
         "encoder_decoder": pipeline.task.support.encoder_decoder,

@@ -15,6 +15,9 @@ from tuning_data.store.token_store import TokenStore
 _NOTES = {
     RowFlag.TYPED_CONTROL_TOKEN: "with a typed control token kept as text",
     RowFlag.ROW_PER_REPLY: "served as a row for each reply, since the template drops earlier reasoning",
+    RowFlag.REPLIES_MERGED: (
+        "served as a row for each reply or run of tool calls, since the template drops earlier reasoning"
+    ),
     RowFlag.REASONING_MOVED: "with reasoning moved to where the template reads it, or removed by `reasoning: drop`",
     RowFlag.NO_END_TOKEN: "with a reply that the template ends with no token",
     RowFlag.TOOLS_NOT_SHOWN: "with `tools` that the template does not show; describe them in the system prompt",

@@ -16,6 +16,7 @@ class Plan:
 
     A piece is tokens `start` to `stop` of a sequence; those before `train_from` are context only.
     `offsets` groups pieces into rows. A row of `ul2` also has the number of its denoiser in `kinds`.
+    Packs that were made for `share_prefixes` have their sizes in `distinct_lengths`.
     """
 
     sequences: np.ndarray
@@ -24,6 +25,7 @@ class Plan:
     train_from: np.ndarray
     offsets: np.ndarray
     kinds: np.ndarray | None = None
+    distinct_lengths: np.ndarray | None = None
 
     @classmethod
     def of_prefixes(cls, sequences: np.ndarray, stops: np.ndarray, pieces_per_row: int = 1) -> "Plan":
@@ -54,6 +56,11 @@ class Plan:
     @property
     def row_lengths(self) -> np.ndarray:
         return self.per_row(self.piece_lengths)
+
+    @property
+    def computed_lengths(self) -> np.ndarray:
+        """The tokens that the model computes for each row."""
+        return self.row_lengths if self.distinct_lengths is None else self.distinct_lengths
 
     def per_row(self, piece_values: np.ndarray) -> np.ndarray:
         """No row is empty, so equal counts mean a piece in each row."""

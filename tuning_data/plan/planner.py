@@ -12,11 +12,16 @@ from tuning_data.plan.denoisers import Mixture
 from tuning_data.plan.ledger import RowLedger
 from tuning_data.plan.pack import best_fit
 from tuning_data.plan.pieces import Plan
+from tuning_data.plan.share import share_saved, shared_packs
 from tuning_data.report import NOTHING_TO_TRAIN
 from tuning_data.store.block import RowFlag
+from tuning_data.store.ragged import sums
+from tuning_data.store.token_store import TokenStore
 
 # "join" puts documents end to end and cuts them into rows. "best_fit" groups whole rows.
 Packing = Literal["join", "best_fit"] | None
+# Where a task's data has prefixes to share. Those of rows need planning, and a pair's two sides are together anyway.
+SharedPrefixes = Literal["of rows", "of pairs"] | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,11 @@ class RowPlanner:
     packing: Packing = None
     bos_id: int | None = None
     denoisers: Mixture | None = None
+    shared_prefixes: SharedPrefixes = None
+
+    @property
+    def groups_by_prefix(self) -> bool:
+        return self.config.share_prefixes and self.shared_prefixes == "of rows"
 
     def usable(self, ledger: RowLedger) -> np.ndarray:
         """The examples that still teach something at `max_length`. The ledger counts the rest."""
@@ -55,6 +65,7 @@ class RowPlanner:
                 f"`max_length` is {options.max_length}. Raise it, or set `overflow` to truncate or drop."
             )
         if options.overflow == "drop" or rule.keeps == "nothing":
+            too_long[too_long] = ~_has_merged_reply_that_fits(ledger, examples[too_long])
             ledger.note_cut(examples, lengths.sum(axis=1) * too_long)
             examples, lengths = ledger.drop(examples, too_long, "longer than max_length"), lengths[~too_long]
 
@@ -104,8 +115,17 @@ class RowPlanner:
         windows = join if self.packing == "join" else split_each
         return windows(sequences, lengths, ledger.config.max_length, self.config.overlap, has_bos)
 
-    def packed(self, plan: Plan, capacity: int) -> Plan:
+    def packed(self, plan: Plan, store: TokenStore, capacity: int) -> Plan:
+        if self.groups_by_prefix and len(plan):
+            return shared_packs(plan, store, capacity, mixes_rows=bool(self.packing))
         return plan.grouped(best_fit(plan.row_lengths, capacity)) if self.packing == "best_fit" and len(plan) else plan
+
+    def shared_tokens(self, unpacked: Plan, store: TokenStore, capacity: int) -> int | None:
+        """About how many tokens `share_prefixes` would save. None where the data cannot tell, or it is refused."""
+        has_images = self.shared_prefixes == "of rows" and store.has_extras
+        if not self.shared_prefixes or has_images:
+            return None
+        return round(share_saved(unpacked, store, capacity) * int(unpacked.piece_lengths.sum()))
 
     def _denoising_rows(
         self, denoisers: Mixture, sequences: np.ndarray, lengths: np.ndarray, rng: np.random.Generator
@@ -127,3 +147,11 @@ class RowPlanner:
 
 def _is_document(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
     return (ledger.flags[ledger.example_rows[examples]] & RowFlag.DOCUMENT).astype(bool)
+
+
+def _has_merged_reply_that_fits(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
+    """Such a row is cut and not dropped, as that reply's own row would have been short enough."""
+    fits = (ledger.flags[ledger.example_rows[examples]] & RowFlag.REPLIES_MERGED).astype(bool)
+    spans = ledger.store.spans.take(ledger.sequences(examples[fits]))
+    fits[fits] = sums(spans.values[:, 1] <= ledger.config.max_length, spans.offsets) > 0
+    return fits

@@ -44,11 +44,17 @@ def plan_run(planner: RowPlanner, training: list[RowLedger], evaluation: list[Ro
     if not training:
         return RunPlan(None, evaluation_sets, report)
 
-    capacity = max(ledger.config.max_length for ledger in training)
-    train = planner.packed(_mixed(planner, plans, report), capacity)
-    report.train_rows = len(train)
+    capacity, store = max(ledger.config.max_length for ledger in training), training[0].store
+    mixed = _mixed(planner, plans, report)
+    train = planner.packed(mixed, store, capacity)
+    computed = int(train.computed_lengths.sum())
+    if planner.groups_by_prefix:
+        report.shared_tokens = int(train.piece_lengths.sum()) - computed
+    else:
+        report.shared_tokens = planner.shared_tokens(mixed, store, capacity)
+    report.train_rows, report.shares_prefixes = len(train), planner.config.share_prefixes
     if planner.packing and not planner.denoisers:
-        report.pack_fill = int(train.piece_lengths.sum()) / (len(train) * capacity)
+        report.pack_fill = computed / (len(train) * capacity)
     return RunPlan(train, evaluation_sets, report)
 
 
@@ -69,7 +75,7 @@ def plan_buffer(
         _count_tokens(report, ledger, plan)
         plans.append(plan)
     plan = Plan.concatenate(plans)
-    return planner.packed(plan.take(rng.permutation(len(plan))), capacity)
+    return planner.packed(plan.take(rng.permutation(len(plan))), taken[0][0].store, capacity)
 
 
 def _unserved(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray, plan: Plan) -> DatasetReport:
@@ -163,6 +169,6 @@ def _repeats(ledger: RowLedger, plan: Plan) -> float:
 
 def _evaluation_sets(planner: RowPlanner, plans: dict[RowLedger, Plan]) -> dict[str, Plan]:
     if planner.config.merge_eval and plans:
-        capacity = max(ledger.config.max_length for ledger in plans)
-        return {MERGED_EVAL: planner.packed(Plan.concatenate(list(plans.values())), capacity)}
-    return {ledger.name: planner.packed(plan, ledger.config.max_length) for ledger, plan in plans.items()}
+        capacity, store = max(ledger.config.max_length for ledger in plans), next(iter(plans)).store
+        return {MERGED_EVAL: planner.packed(Plan.concatenate(list(plans.values())), store, capacity)}
+    return {ledger.name: planner.packed(plan, ledger.store, ledger.config.max_length) for ledger, plan in plans.items()}

@@ -50,6 +50,7 @@ class RowFlag:
     REASONING_MOVED = 32
     COLUMN_UNREAD = 64
     JUDGED_BAD = 128
+    REPLIES_MERGED = 256  # of its rows for each reply, some became one
 
 
 class Rejection(msgspec.Struct, array_like=True):

@@ -109,6 +109,11 @@ class TokenStore:
                 origins["row"][own] = rows * start.row_step + start.row
         return origins
 
+    def source_rows(self, examples: np.ndarray) -> np.ndarray:
+        """Numbers that are equal for the examples of one row."""
+        rows = [self.shard(index).example_rows.astype(np.int64) | index << 32 for index in range(len(self))]
+        return np.concatenate(rows)[examples]
+
     def _locate(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each example's shard, and its number there."""
         shards = np.searchsorted(self.first_examples, examples, "right") - 1

@@ -3,6 +3,7 @@
 Nothing carries from one buffer to the next but the readers' states, so a saved position is a few hundred bytes.
 """
 
+import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -177,6 +178,10 @@ class LiveBuffers:
 
 def _as_in_edition(dataset: StreamedDataset, edition: int) -> StreamedDataset:
     config = dataset.config
+    if edition < 3:
+        examples = copy.copy(dataset.encoder.examples)
+        examples.merges_rows = False
+        dataset = replace(dataset, encoder=replace(dataset.encoder, examples=examples))
     if edition > 1 or not (config.subsample and config.subsample_by == "rows"):
         return dataset
     if is_main_process():

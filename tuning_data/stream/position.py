@@ -8,8 +8,9 @@ from tuning_data.errors import ConfigError, DataError
 from tuning_data.stream.lanes import Lane
 
 POSITION_VERSION = 1
-# The rules by which rows are made. A run goes on by those that it began with. Edition 2 obeys `subsample_by: rows`.
-EDITION = 2
+# The rules by which rows are made. A run goes on by those that it began with.
+# Edition 2 obeys `subsample_by: rows`, and edition 3 merges the rows of a run of tool calls.
+EDITION = 3
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 

@@ -45,7 +45,8 @@ class Pretraining(Task):
 
     def rows(self, store: TokenStore, plan: Plan) -> Rows:
         bos_id, isolated = self.tokenizer.bos_token_id, self.config.isolate_documents
-        return CausalRows(store, plan, bos_id, packed=bool(self.packing), isolated=isolated)
+        packed = bool(self.packing) or self.planner.groups_by_prefix
+        return CausalRows(store, plan, bos_id, packed=packed, isolated=isolated)
 
     @property
     def collator(self) -> str:

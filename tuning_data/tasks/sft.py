@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from tuning_data.encode.chat.encoder import Rendered
+from tuning_data.encode.chat.merging import merged
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.formatted_text import from_markers, from_segments
 from tuning_data.encode.images import expand_images
@@ -62,10 +63,13 @@ class SupervisedEncoder(DocumentEncoder):
         if train_on == "last":
             trained = trained[-1:]
         rows = self.chats.render(messages, record, trained)
-        examples = Examples([], flags=RowFlag.ROW_PER_REPLY if len(rows) > 1 else 0)
+        for row in rows if train_on == "all" else ():
+            self._train_everything(row, messages)
+        examples = Examples([])
+        if (replies := len(rows)) > 1:
+            rows = merged(rows, self._reference) if self.merges_rows else rows
+            examples.flags = RowFlag.ROW_PER_REPLY if len(rows) == replies else RowFlag.REPLIES_MERGED
         for row in rows:
-            if train_on == "all":
-                self._train_everything(row, messages)
             if "images" in record:
                 served = expand_images(
                     self._processor, row, record["images"], lambda text: len(self._reference.ids([text])[0])
@@ -91,6 +95,7 @@ class SupervisedTuning(Pretraining):
     records = RecordReader.supervised
     encoder = SupervisedEncoder
     teaches_replies = True
+    shared_prefixes = "of rows"
 
     @property
     def packing(self) -> Packing:
@@ -117,6 +122,10 @@ class SupervisedTuning(Pretraining):
 
     @property
     def why_no_images(self) -> str | None:
+        if self.config.share_prefixes:
+            return (
+                "Rows with images cannot share prefixes, as all images have the same tokens. Remove `share_prefixes`."
+            )
         if not (self.packing or self.config.batch_tokens):
             return None
         return (
