@@ -2,18 +2,21 @@
 
 import argparse
 import filecmp
+import json
+import random
 import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import accumulate, count, islice
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
+import torch
 from transformers import AutoTokenizer
 
 from benchmarks import corpus
@@ -32,7 +35,40 @@ class Bench:
     scratch: Path
     runs: int
     llama_factory: str | None
+    demo_data: Path | None
     _numbers: Iterator[int] = field(default_factory=count)
+
+    def traces(self) -> Iterator[Line]:
+        texts = [message["content"] for row in self._rows("chat_5k.jsonl") for message in row["messages"]]
+        keys = self._small_work(islice(corpus.traces(texts, random.Random(0)), 2), texts)
+        packs = {"template": "qwen3", "max_length": 8192}
+        ours, peer, patched = self._medians(
+            call("steps", "replies", **keys, **packs, shares=True),
+            call("steps", "row_for_each_reply", **keys),
+            call("steps", "patched_template", **keys),
+        )
+        *cells, ratio = _same_step("A step of agent traces", ours, "a row for each reply", peer)
+        yield (*cells, f"{ratio}; ours are {ours['tokens'] / peer['distinct']:.3f} of the distinct prefixes")
+        yield _step("The same", ours, "TRL's patched template, which trains otherwise", patched)
+
+    def long_packs(self) -> Iterator[Line]:
+        yield self._packs("A step of chats in packs of 8,192", self._rows("chat_5k.jsonl"), 8192, 2)
+
+    def pairs(self) -> Iterator[Line]:
+        rows = self._demo_rows("dpo_en_demo.json")
+        texts = [each["value"] for row in rows for each in (*row["conversations"], row["chosen"], row["rejected"])]
+        keys = self._small_work(rows, texts)
+        for stage, peer in (("dpo", "DPOTrainer"), ("rm", "RewardTrainer")):
+            sides = self._medians(*(call("steps", "pairs", **keys, stage=stage, shares=on) for on in (True, False)))
+            yield _same_step(f"A step of {stage}, 4 pairs", sides[0], f"stock `{peer}`", sides[1])
+
+    def short_rows(self) -> Iterator[Line]:
+        rows = [
+            {"messages": [{"role": role, "content": text.strip()} for role, text in zip(("user", "assistant"), texts)]}
+            for row in self._demo_rows("alpaca_en_demo.json")
+            for texts in [(f"{row['instruction']}\n{row['input']}", row["output"])]
+        ]
+        yield self._packs("A step of Alpaca rows in packs of 1,024", rows, 1024, 8)
 
     def chat(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
@@ -144,6 +180,29 @@ class Bench:
         )
         yield _rate("An epoch with `batch_tokens: 8192`, under sdpa", "tokens", ours, "TRL, padded by length", peer)
 
+    def _packs(self, work: str, rows: list[dict], max_length: int, packs: int) -> Line:
+        """Of as many of the first rows as nearly fill these packs."""
+        keys = self._small_work(rows, [message["content"] for row in rows for message in row["messages"]])
+        tokenizer = AutoTokenizer.from_pretrained(keys["tokenizer"])
+        totals = accumulate(len(tokenizer.apply_chat_template(row["messages"])["input_ids"]) for row in rows)
+        corpus.write_jsonl(keys["file"], (row for row, total in zip(rows, totals) if total < 0.99 * packs * max_length))
+        keys |= {"template": None, "max_length": max_length}
+        ours, peer = self._medians(*(call("steps", "replies", **keys, shares=on) for on in (True, False)))
+        return _same_step(work, ours, "packs under a dense mask", peer)
+
+    def _small_work(self, rows: Iterable[dict], texts: list[str]) -> dict[str, Any]:
+        keys = {"file": self.scratch / "rows.jsonl", "tokenizer": self.scratch / "tokenizer"}
+        corpus.write_jsonl(keys["file"], rows)
+        corpus.train_small_tokenizer(texts, SMOL, keys["tokenizer"])
+        return keys
+
+    def _rows(self, name: str) -> list[dict]:
+        return [json.loads(line) for line in (self.files / name).read_text().splitlines()]
+
+    def _demo_rows(self, name: str) -> list[dict]:
+        assert self.demo_data
+        return json.loads((self.demo_data / name).read_text())
+
     def _medians(self, *commands: list[str]) -> list[dict[str, Any]]:
         """The commands take turns, so that a machine whose speed drifts is fair to all."""
         rounds: list[list[dict[str, Any]]] = []
@@ -169,6 +228,20 @@ def _faster(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) ->
         f"{name}: {peer['seconds']:.2f} s",
         f"{peer['seconds'] / ours['seconds']:.2f}x",
     )
+
+
+def _step(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
+    *cells, ratio = _faster(work, ours, name, peer)
+    return (*cells, f"{ratio}; {ours['tokens']:,.0f} and {peer['tokens']:,.0f} tokens")
+
+
+def _same_step(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
+    """Adam makes much of the rounding in gradients that are nearly 0, so updates may differ by more."""
+    own, theirs = (torch.load(each["folder"] / "update.pt") for each in (ours, peer))
+    for key, allowed in (("gradient", 1e-4), ("update", 1e-2)):
+        if not (error := (own[key] - theirs[key]).norm() / theirs[key].norm()) < allowed:
+            raise SystemExit(f"{work}: our {key} differs from that of {name}, by {error:.1e} of its size.")
+    return _step(work, ours, name, peer)
 
 
 def _rate(work: str, unit: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
@@ -199,14 +272,19 @@ def main() -> None:
     parser.add_argument("--corpus", type=Path, default=Path("out/corpus"), help="where the files are, or will be made")
     parser.add_argument("--runs", type=int, default=5, help="each figure is the median of this many")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="the Python of an environment that has LLaMA-Factory")
+    parser.add_argument("--demo-data", type=Path, metavar="FOLDER", help="LLaMA-Factory's folder `data`")
     arguments = parser.parse_args()
     corpus.build(arguments.corpus)
     for name in (SMOL, GPT2, T5):  # the timed processes work offline
         AutoTokenizer.from_pretrained(name)
     print("| Work | tuning-data | Peer | Ratio |\n|---|---|---|---|")
     for name in arguments.names or names:
+        if name in ("pairs", "short_rows") and not arguments.demo_data:
+            print(f"| {name}: not run, as it needs --demo-data | | | |")
+            continue
         with tempfile.TemporaryDirectory() as scratch:
-            bench = Bench(arguments.corpus.absolute(), Path(scratch), arguments.runs, arguments.llama_factory)
+            others = arguments.llama_factory, arguments.demo_data
+            bench = Bench(arguments.corpus.absolute(), Path(scratch), arguments.runs, *others)
             for line in getattr(bench, name)():
                 print(f"| {' | '.join(line)} |", flush=True)
 

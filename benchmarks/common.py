@@ -24,9 +24,9 @@ def tiny_model(tokenizer: Any) -> Any:
     return LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes))
 
 
-def sft_config(**keys: Any) -> Any:
+def arguments(kind: Any = trl.SFTConfig, **keys: Any) -> Any:
     on_cpu = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "dataloader_pin_memory": False}
-    return trl.SFTConfig("out", report_to=[], save_strategy="no", disable_tqdm=True, **on_cpu, **keys)
+    return kind("out", report_to=[], save_strategy="no", disable_tqdm=True, **on_cpu, **keys)
 
 
 def real_tokens(batch: dict[str, Any], pad_token_id: int) -> int:

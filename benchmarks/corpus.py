@@ -55,6 +55,39 @@ def with_tool_call(row: dict, number: int) -> dict:
     return {"messages": messages, "tools": json.dumps([tool])}
 
 
+def traces(texts: Iterable[str], rng: random.Random) -> Iterator[dict]:
+    """An agent's work: a system prompt of 400 words, and four questions with one to three reasoned calls each."""
+    words = (word for text in texts for word in text.split() if word.isalpha())
+
+    def text(count: int) -> str:
+        return " ".join(islice(words, count))
+
+    def reply(content: str, **more: list) -> dict:
+        return {"role": "assistant", "content": content, "reasoning_content": text(40), **more}
+
+    schema = {"type": "object", "properties": {"query": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "search", "description": text(12), "parameters": schema}}]
+    system = {"role": "system", "content": text(400)}
+    while True:
+        messages = [system]
+        for _ in range(4):
+            messages.append({"role": "user", "content": text(20)})
+            for _ in range(rng.randint(1, 3)):
+                call = {"type": "function", "function": {"name": "search", "arguments": {"query": text(4)}}}
+                messages += [reply("", tool_calls=[call]), {"role": "tool", "content": text(60)}]
+            messages.append(reply(text(30)))
+        yield {"messages": messages, "tools": tools}
+
+
+def train_small_tokenizer(texts: Iterable[str], like: str, folder: Path) -> None:
+    """Of 4,096 tokens, with the template and the special tokens of the one that it is `like`."""
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(like).train_new_from_iterator(texts, 4096, show_progress=False).save_pretrained(
+        folder
+    )
+
+
 def build(folder: Path) -> None:
     """Write whatever is missing. The first time, it needs `apt-get update` to have been run."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from trl import SFTTrainer
 
-from benchmarks.common import loader_rate, sft_config, synthetic_lengths, tiny_model, tokenizer_with, training_rate
+from benchmarks.common import arguments, loader_rate, synthetic_lengths, tiny_model, tokenizer_with, training_rate
 from tuning_data import DataConfig, DataModule, DatasetConfig
 from tuning_data.collators import UL2Collator
 from tuning_data.indexed.megatron_export import DocumentTokenizer, write_pairs
@@ -56,9 +56,9 @@ def prepare(
     return result
 
 
-def _trainer(file: str, tokenizer: Any, data: dict[str, Any], **arguments: Any) -> Any:
+def _trainer(file: str, tokenizer: Any, data: dict[str, Any], **options: Any) -> Any:
     module = DataModule({"datasets": [file], "cache_dir": "cache", **data}, tokenizer)
-    return SFTTrainer(**module.trainer_kwargs(tiny_model(tokenizer), sft_config(**arguments)))
+    return SFTTrainer(**module.trainer_kwargs(tiny_model(tokenizer), arguments(**options)))
 
 
 def load(file: str, tokenizer: str, streaming: bool) -> dict[str, float]:
@@ -82,7 +82,7 @@ def train_by_token_budget(file: str, tokenizer: str, tokens: int) -> dict[str, f
 
 
 def plan(rows: int) -> dict[str, float]:
-    """Mix three datasets by tokens and pack them. Planning never looks at ids, so there are none."""
+    """Mix three datasets by tokens and pack them. That never looks at ids, so there are none."""
 
     def shard(seed: int, count: int = rows // 30) -> CachedShard:
         lengths, empty, path = synthetic_lengths(count, seed), np.zeros(0, np.uint8), Path(f"{seed}.shard")

@@ -9,15 +9,15 @@ import pyarrow as pa
 import torch
 from trl import SFTTrainer, pack_dataset
 
-from benchmarks.common import loader_rate, sft_config, synthetic_lengths, tiny_model, tokenizer_with, training_rate
+from benchmarks.common import arguments, loader_rate, synthetic_lengths, tiny_model, tokenizer_with, training_rate
 
 
 def _trainer(
-    file: str, tokenizer: Any, model: Any, streaming: bool = False, max_length: int = 2048, **arguments: Any
+    file: str, tokenizer: Any, model: Any, streaming: bool = False, max_length: int = 2048, **options: Any
 ) -> Any:
     dataset = datasets.load_dataset("json", data_files=file, split="train", streaming=streaming)
-    config = sft_config(
-        assistant_only_loss=True, dataset_num_proc=2, max_length=max_length, **{"packing": True} | arguments
+    config = arguments(
+        assistant_only_loss=True, dataset_num_proc=2, max_length=max_length, **{"packing": True} | options
     )
     return SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
 
