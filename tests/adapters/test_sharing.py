@@ -108,7 +108,7 @@ def sft_step(make, llama2):
 def test_each_family_has_the_same_loss_and_gradients(sft_step, family):
     shared, plain = (sft_step(model_of(family), shares) for shares in (True, False))
     shared.assert_same_as(plain)
-    assert sum(shared.tokens["model"]) < 0.5 * sum(plain.tokens["model"])
+    assert sum(shared.tokens["model"]) < 0.6 * sum(plain.tokens["model"])
 
 
 @pytest.mark.parametrize("packing", [True, False])

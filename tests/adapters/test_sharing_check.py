@@ -9,6 +9,7 @@ import trl
 from accelerate import ParallelismConfig
 from peft import PromptTuningConfig
 from transformers import Trainer
+from transformers import modeling_flash_attention_utils as flash
 
 from tests.adapters.test_sharing import CHATML, SFT, model_of, pairs
 from tests.plan.test_share import as_row, forest
@@ -157,14 +158,32 @@ def flash_on_a_cpu(query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, 
     return torch.cat(outputs)
 
 
+def use_as_flash(monkeypatch, kernel):
+    kernels = (None, kernel, None, flash._pad_input, flash._unpad_input), (dict, None)
+    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda _: kernels)
+
+
+def test_the_trial_guards_flash_attention(shared, monkeypatch):
+    def ignores_ancestors(query, key, value, cu_seqlens_q, cu_seqlens_k, **options):
+        own = torch.cat([torch.arange(last - size, last) for last, size in zip(cu_seqlens_k[1:], cu_seqlens_q.diff())])
+        return flash_on_a_cpu(query, key[own], value[own], cu_seqlens_q, cu_seqlens_q, **options)
+
+    model = model_of("mistral")
+    model.config._attn_implementation = "flash_attention_2"
+    use_as_flash(monkeypatch, flash_on_a_cpu)
+    assert Trainer(**shared.trainer_kwargs(model, arguments(max_steps=1))).train().training_loss > 0
+    use_as_flash(monkeypatch, ignores_ancestors)
+    with pytest.raises(ConfigError, match="under flash_attention_2, a sequence's output was not the same"):
+        shared.trainer_kwargs(model, arguments())
+
+
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("kind", ["sdpa", "eager", "flash_attention_2"])
 def test_any_tree_gives_the_plain_gradients(monkeypatch, kind, seed):
     def gradient(batch):
         return torch.cat([each.flatten() for each in torch.autograd.grad(model(**batch).loss, model.parameters())])
 
-    kernels = (None, flash_on_a_cpu, None, None, None), (dict, None)
-    monkeypatch.setattr("transformers.modeling_flash_attention_utils.lazy_import_flash_attention", lambda _: kernels)
+    use_as_flash(monkeypatch, flash_on_a_cpu)
     monkeypatch.setattr(attention, "_SMALLEST_BLOCK_ON_CPU", 1 + seed)
     monkeypatch.setattr(attention, "_MOST_KEY_COPIES", 1 + seed % 2 * 99)
     rows = [as_row([each + 5 for each in ids], span) for ids, span in forest(random.Random(seed), 14, longest=30)]

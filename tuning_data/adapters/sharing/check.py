@@ -9,7 +9,7 @@ from weakref import WeakSet
 from transformers import Trainer, TrainerCallback
 
 from tuning_data.adapters.miniature import miniature_of
-from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole, unwrapped
+from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole, set_attention, unwrapped
 from tuning_data.adapters.parallelism import parallelism_of, uses_data_parallel
 from tuning_data.adapters.sharing.folding import add_folding_hooks
 from tuning_data.adapters.sharing.hooks import add_tree_hooks
@@ -74,13 +74,19 @@ class SharingCallback(TrainerCallback):
         """Half precision hides a small error, so a small model in float32 must pass too."""
         attention, name = attention_of(model, args), type(model).__name__
         small = f"a trial of {name}, on a small model of its config"
+        dense = attention if attention in DENSE_ATTENTION else "eager"
+
+        def small_with_the_same_kernel() -> Any:
+            miniature = miniature_of(model, dense).to(args.device)
+            set_attention(miniature.config, attention)
+            return miniature
+
         if can_run(model, args):
             fault = outcome_of(self._trial, lambda: model, f"a trial of {name}", model, args)
         else:
-            fault = outcome_of(self._trial, lambda: miniature_of(model, attention).to(args.device), small, model, args)
+            fault = outcome_of(self._trial, small_with_the_same_kernel, f"{small}, under {attention}", model, args)
         if fault or has_exact_arithmetic(model):
             return fault
-        dense = attention if attention in DENSE_ATTENTION else "eager"
         return outcome_of(self._trial, lambda: miniature_of(model, dense).float(), small, model, args)
 
 
