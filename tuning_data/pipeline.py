@@ -114,7 +114,8 @@ class Pipeline:
         """
         entries = [_values_for_digest(entry) for entry in self.training + self.evaluation]
         handlers = [[handler.name for handler in own] for own in self._handlers.values()]
-        values = {key: own for key, own in _values_for_digest(self.config).items() if key not in self.task.serving_keys}
+        left_out = self.task.serving_keys()
+        values = {key: own for key, own in _values_for_digest(self.config).items() if key not in left_out}
         return digest(values, entries, handlers, len(self.tokenizer))
 
 

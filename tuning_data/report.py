@@ -72,6 +72,7 @@ class Report:
     """What became of each dataset's rows. It prints as a table. `train_rows` is None for a stream.
 
     `shared_tokens` is how many of the training tokens `share_prefixes` saves, or would save; None where unknown.
+    `sharing_needs` lists the settings that the recipe still lacks for that.
     """
 
     datasets: dict[str, DatasetReport] = field(default_factory=dict)
@@ -80,7 +81,7 @@ class Report:
     eval_rows: dict[str, int] = field(default_factory=dict)
     pack_fill: float | None = None
     shared_tokens: int | None = None
-    shares_prefixes: bool = False
+    sharing_needs: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -117,9 +118,10 @@ class Report:
             return ""
         tokens = sum(each.tokens for each in self.datasets.values())
         amount = f"about {saved:,} of the {tokens:,} tokens ({saved / tokens:.0%})"
-        if self.shares_prefixes:
-            return f"Sharing prefixes saves {amount}, and all padding."
-        advice = " To train faster, set `share_prefixes: true`." if saved >= _WORTH_SUGGESTING * tokens else ""
+        if not self.sharing_needs:
+            return f"Sharing prefixes saves {amount}, all padding, and what else a batch's rows have in common."
+        settings = " and ".join(f"`{setting}`" for setting in self.sharing_needs)
+        advice = f" To train faster, set {settings}." if saved >= _WORTH_SUGGESTING * tokens else ""
         return f"Sharing prefixes would save {amount}, and all padding.{advice}"
 
     def __str__(self) -> str:

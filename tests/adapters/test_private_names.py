@@ -33,7 +33,7 @@ from tuning_data.encode.tokenizer.words import encodes_by_word
 ALLOWED = {
     "adapters/distributed.py": {"_shared_state"},
     "adapters/iterable_dataset.py": {"_BaseExamplesIterable"},
-    "adapters/models.py": {"_attn_implementation", "_forward_pre_hooks"},
+    "adapters/models.py": {"_attn_implementation"},
     "encode/chat/template_watcher.py": {"_compile_jinja_template"},
     "read/scripts.py": {"_split_generators", "_generate_examples"},  # what a dataset script is written to have
 }

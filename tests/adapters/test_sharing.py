@@ -197,9 +197,9 @@ def test_evaluation_and_its_metrics(make, llama2, trainer):
     assert evaluated(True) == pytest.approx(evaluated(False), rel=1e-6)
 
 
-def pair_step(make, tokenizer, shares, name, family="llama", options=None, **more):
+def pair_step(make, tokenizer, shares, name, family="llama", options=None, rows=None, **more):
     stage = {"Reward": "rm", "KTO": "kto"}.get(name, "dpo")
-    data = make(pairs(4), tokenizer, stage=stage, share_prefixes=shares, **CHATML)
+    data = make(rows or pairs(4), tokenizer, stage=stage, share_prefixes=shares, **CHATML)
     trainer, kind = (
         (ORPOTrainer, ORPOConfig) if name == "ORPO" else (getattr(trl, name + end) for end in ("Trainer", "Config"))
     )
@@ -248,6 +248,40 @@ def test_a_reference_model_of_the_users_own(make, llama2):
     shared, plain = (pair_step(make, llama2, on, "DPO", ref_model=model_of("qwen2")) for on in (True, False))
     shared.assert_same_as(plain)
     assert shared.loss != pytest.approx(0.693, abs=0.01) and shared.tokens["ref_model"] == shared.tokens["model"]
+
+
+def test_a_reward_model_with_margins(make, llama2):
+    rows = [row | {"margin": at / 2} for at, row in enumerate(pairs(4))]
+    shared, plain = (pair_step(make, llama2, on, "Reward", rows=rows) for on in (True, False))
+    shared.assert_same_as(plain)
+    assert sum(shared.tokens["model"]) < 0.6 * sum(plain.tokens["model"])
+
+
+def test_batches_are_folded_only_while_the_trainer_is_at_work(make, llama2):
+    def lines_of(action):
+        seen.clear()
+        action()
+        return seen.copy()
+
+    def own_call():
+        for each in (model, reference):
+            each(ids := torch.arange(10, 22).view(2, 6), attention_mask=torch.ones_like(ids), use_cache=False)
+
+    model, reference, seen = model_of(), model_of("qwen2"), []
+    for each in (model, reference):
+        each.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(len(ids[0])))
+    shared, plain = (
+        make(pairs(6), llama2, stage="dpo", eval_size=2, share_prefixes=on, **CHATML) for on in (True, False)
+    )
+    args = one_step(trl.DPOConfig, per_device_eval_batch_size=1, eval_strategy="steps")
+    trainer = trl.DPOTrainer(**shared.trainer_kwargs(model, args), ref_model=reference)
+    assert lines_of(trainer.train) == [1] * 6 and lines_of(own_call) == [2, 2]
+    assert lines_of(trainer.evaluate) == [2, 2, 1, 1] and lines_of(own_call) == [2, 2]
+
+    args = one_step(trl.DPOConfig, precompute_ref_log_probs=True)
+    assert lines_of(lambda: trl.DPOTrainer(**shared.trainer_kwargs(model, args), ref_model=reference))[-2:] == [1, 1]
+    plain.trainer_kwargs(model, args)
+    assert lines_of(own_call)[0] == 2
 
 
 @pytest.mark.parametrize("precompute", [True, False])

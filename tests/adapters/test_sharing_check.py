@@ -18,9 +18,13 @@ from tests.samples import SMOL, arguments, chats, numbered, saved, tiny, tiny_t5
 from tests.traces import distinct_prefixes, traces
 from tuning_data import ConfigError, DataError
 from tuning_data.adapters.sharing import attention, blocks
-from tuning_data.adapters.sharing.hooks import add_tree_hooks
+from tuning_data.adapters.sharing.hooks import TREE_HOOKS
 from tuning_data.collators import PaddedCollator
 from tuning_data.collators._tree import collate_tree
+
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+LONGROPE = DYNAMIC | {"rope_type": "longrope", "original_max_position_embeddings": 500}
+LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
 
 @pytest.fixture
@@ -42,6 +46,8 @@ def shared(make, llama2):
         ("phimoe", {"sliding_window": 400}, "not the same as without sharing"),  # only its mask knows of the window
         ("llama4_text", {"intermediate_size_mlp": 32, "num_local_experts": 2}, "place in the line"),
         ("mixtral", {"output_router_logits": True}, "auxiliary loss"),
+        ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 400}, "once one row has over 400 tokens"),
+        ("llama", {"rope_parameters": LONGROPE}, "once one row has over 500 tokens"),
     ],
 )
 def test_a_model_that_cannot_share_is_refused_and_left_as_it_was(shared, family, options, reason, held):
@@ -60,6 +66,12 @@ def test_half_precision_and_sharded_weights_pass_and_a_small_error_does_not(shar
     monkeypatch.setattr(blocks.Block, "visible", lambda block, tree, window: visible(block, tree, window - 1))
     with pytest.raises(ConfigError, match="small model of its config, a sequence's output was not the same"):
         shared.trainer_kwargs(tiny("mistral", sliding_window=40).bfloat16(), arguments())
+
+
+def test_positions_that_are_rescaled_only_past_max_length_pass(make, llama2):
+    model = tiny("llama", rope_parameters=LONGROPE)
+    data = make(numbered(8), llama2, share_prefixes=True, max_length=500)
+    assert data.trainer_kwargs(model, arguments())["model"] is model
 
 
 def test_an_auxiliary_loss_is_refused_only_where_the_trainer_adds_it(shared):
@@ -118,10 +130,10 @@ def test_without_a_model_batches_are_plain_and_a_warning_says_so(make, llama2, c
 
 def test_a_folder_differs_only_where_sharing_changes_its_rows(make):
     make(pairs(2), stage="rm", tokenized_path="pairs").prepare()
-    for rows in (pairs(2), None):
-        assert "prefixes saves about" in str(make(rows, stage="rm", tokenized_path="pairs", share_prefixes=True).report)
+    for keys in ({"datasets": [pairs(2)], "stage": "rm"}, {}):
+        assert "prefixes saves about" in str(make(**keys, tokenized_path="pairs", share_prefixes=True).report)
     make(chats(2), tokenized_path="chats", share_prefixes=True).prepare()
-    assert make(tokenized_path="chats").report.shares_prefixes
+    assert "prefixes saves about" in str(make(tokenized_path="chats").report)
     with pytest.raises(DataError, match="`share_prefixes` was True and is now False"):
         make(chats(2), tokenized_path="chats").prepare()
 
@@ -139,6 +151,8 @@ def test_the_commands_say_what_it_would_save_and_suggest_it_when_that_is_much(ca
     )
     assert f"would save about {prompts:,} of" in (text := said(pairs(4), "data.stage=dpo"))
     assert "set `share_prefixes: true`" in text
+    advice = "set `share_prefixes: true` and `packing: true` and `batch_tokens: null`."
+    assert advice in said(chats(9), "data.batch_tokens=4096")
     assert "would save about" in (text := said(chats(9, low=60, high=90))) and "share_prefixes" not in text
     assert "Sharing prefixes saves about" in said(chats(9), "data.share_prefixes=true")
 
@@ -190,7 +204,7 @@ def test_any_tree_gives_the_plain_gradients(monkeypatch, kind, seed):
     model = model_of("gemma3_text", sliding_window=2 + seed, num_key_value_heads=1)
     expected = gradient(PaddedCollator(0)(rows))
     model.config._attn_implementation = kind
-    add_tree_hooks(model)
+    TREE_HOOKS.add_to(model)
     assert (gradient(collate_tree(rows)) - expected).norm() < 1e-4 * expected.norm()
 
 

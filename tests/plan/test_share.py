@@ -32,7 +32,7 @@ def packs_of(sequences, rows=None, entries=None, packs="best_fit", **keys):
     block = replace(block, tokens=replace(block.tokens, ids=Ragged.of([ids for ids, _ in sequences])))
     block = block if rows is None else replace(block, example_rows=np.array(rows, np.int32))
     planner, ledgers = planned(block, entries=entries, packs=packs, **{"share_prefixes": True} | keys)
-    run = plan_run(replace(planner, shared_prefixes="of rows"), ledgers, [])
+    run = plan_run(replace(planner, common_prefixes="of rows"), ledgers, [])
     served = CausalRows(ledgers[0].store, run.train, None, packed=True, isolated=True)
     return as_dicts(served, np.arange(len(run.train)), served.schema.names, arrays=False), run.report
 

@@ -82,7 +82,7 @@ def digests_of(keys, tokenizers):
     evaluation = data.eval_dataset if isinstance(data.eval_dataset, dict) else {"": data.eval_dataset or []}
     results = {"rows": list(data.train_dataset), "evaluation": {name: list(own) for name, own in evaluation.items()}}
     results["report"] = data.report.to_dict()
-    del results["report"]["shared_tokens"], results["report"]["shares_prefixes"]  # an estimate, which may improve
+    del results["report"]["shared_tokens"], results["report"]["sharing_needs"]  # an estimate, which may improve
     for own in results["report"]["datasets"].values():  # wording, and the cache's place, may change
         own["bad_rows"], own["rejected_file"] = [message.split(": ")[0] for message in own["bad_rows"]], None
     loader = data.train_dataloader(1 if "batch_tokens" in keys else 3)

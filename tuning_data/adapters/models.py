@@ -37,11 +37,6 @@ def set_attention(config: Any, attention: str) -> None:
     config._attn_implementation = attention
 
 
-def has_hook(module: Any, hook: Any) -> bool:
-    """Before its forward. A copy of a model has its hooks too, so only the module can tell."""
-    return hook in module._forward_pre_hooks.values()
-
-
 def is_whole(module: Any) -> bool:
     """Whether this process holds all of its weights, which it does not if they are sharded or offloaded."""
     return not any(

@@ -20,7 +20,7 @@ from tuning_data.adapters.settings import (
     set_for_text,
     set_for_tokens,
 )
-from tuning_data.adapters.sharing.check import SharingCallback
+from tuning_data.adapters.sharing.callback import SharingCallback, stop_folding
 from tuning_data.adapters.stock_trainers import is_arguments_of, refuse_unshown_tools, trainer_of
 from tuning_data.adapters.stop_tokens import ReplyTokens, StopTokenCallback, reply_tokens, set_eos_token
 from tuning_data.adapters.stream_in_trainer import endless_dataset
@@ -40,6 +40,7 @@ _SAMPLE_ROWS = 128  # that are read to see how replies end
 def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[str]) -> dict[str, Any]:
     """`named_tokens` are those that the recipe's `tokenizer` section asks for."""
     pipeline, task, train, settings = serving.pipeline, serving.task, serving.train, Settings(model, args)
+    stop_folding(model)
     processing_class = _processing_class(serving, args)
     pad_token_id = getattr(processing_class, "tokenizer", processing_class).pad_token_id
     _make_settings(serving, settings, pad_token_id)
@@ -125,8 +126,9 @@ def _batching(serving: Serving, settings: Settings, pad_token_id: int) -> Batchi
 def _sharing(serving: Serving, model: Any, args: Any) -> SharingCallback:
     task, generates = serving.task, trainer_of(serving.task, args).generates
     entries = serving.pipeline.training + serving.pipeline.evaluation
-    # A trainer that generates adds its replies, of a length that only it knows.
-    longest = sys.maxsize if generates else max(entry.max_length for entry in entries)
+    longest = max(entry.max_length for entry in entries)
+    if generates:
+        longest += getattr(args, "max_completion_length", None) or sys.maxsize
     sharing = SharingCallback(longest=longest, folds=not task.is_causal_lm, pads_left=generates)
     sharing.check_early(model, args)
     return sharing

@@ -95,7 +95,7 @@ def _opened(pipeline: Pipeline, manifest: Manifest) -> Prepared[Rows]:
         return _from_text_cache(pipeline, digest(content), own)
 
     evaluation = {name: rows(split) for name, split in manifest.splits.items()}
-    report = replace(manifest.report, shares_prefixes=pipeline.config.share_prefixes)
+    report = replace(manifest.report, sharing_needs=pipeline.task.planner.sharing_needs)
     return Prepared(rows("train", is_streamed=pipeline.config.streaming), evaluation, report)
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.effects import keys_of_the_result
+from tuning_data.config.stages import task_for
 from tuning_data.encode.images import processor_digest
 from tuning_data.errors import show
 from tuning_data.hashing import digest, file_digest
@@ -16,6 +17,7 @@ from tuning_data.read.files import public_url
 from tuning_data.read.handlers import Handler
 from tuning_data.read.sources import Source, is_remote, present_files
 from tuning_data.store.tokenized_path import Provenance, SavedDataset
+from tuning_data.tasks.task import task_class
 
 
 def provenance_of(pipeline: Pipeline) -> Provenance:
@@ -32,7 +34,8 @@ def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
         yield "the tokenizer or processor has changed"
     options = _run_options(pipeline)
     if not config.datasets:
-        options = {key: value for key, value in options.items() if key in config.model_fields_set}
+        task = task_class(task_for(stored.options["stage"], encoder_decoder=False))  # the recipe need not name it
+        options = {key: value for key, value in options.items() if key in config.model_fields_set - task.serving_keys()}
         template = digest(pipeline.template_of(config))
         if any(
             dataset.template != template
@@ -85,7 +88,7 @@ def _tokenizer_digest(pipeline: Pipeline) -> str:
 def _run_options(pipeline: Pipeline) -> dict[str, Any]:
     config = pipeline.config
     mix = "interleave" if config.interleaves else "concat"
-    return {key: value for key, value in _options(config).items() if key not in pipeline.task.serving_keys} | {
+    return {key: value for key, value in _options(config).items() if key not in pipeline.task.serving_keys()} | {
         "packing": config.packs,
         "mix": mix,
         "encoder_decoder": pipeline.task.support.encoder_decoder,

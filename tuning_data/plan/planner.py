@@ -21,7 +21,7 @@ from tuning_data.store.token_store import TokenStore
 # "join" puts documents end to end and cuts them into rows. "best_fit" groups whole rows.
 Packing = Literal["join", "best_fit"] | None
 # Where a task's data has prefixes to share. Those of rows need planning, and a pair's two sides are together anyway.
-SharedPrefixes = Literal["of rows", "of pairs"] | None
+CommonPrefixes = Literal["of rows", "of pairs"] | None
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,22 @@ class RowPlanner:
     packing: Packing = None
     bos_id: int | None = None
     denoisers: Mixture | None = None
-    shared_prefixes: SharedPrefixes = None
+    common_prefixes: CommonPrefixes = None
 
     @property
     def groups_by_prefix(self) -> bool:
-        return self.config.share_prefixes and self.shared_prefixes == "of rows"
+        return self.config.share_prefixes and self.common_prefixes == "of rows"
+
+    @property
+    def sharing_needs(self) -> list[str]:
+        """The settings that would have the recipe save its `shared_tokens`."""
+        lacking = {
+            "share_prefixes: true": True,
+            "packing: true": self.common_prefixes == "of rows" and not self.packing,
+            "batch_tokens: null": self.config.batch_tokens,
+        }
+        could_share = self.common_prefixes and not self.config.share_prefixes
+        return [setting for setting, lacks in lacking.items() if lacks and could_share]
 
     def usable(self, ledger: RowLedger) -> np.ndarray:
         """The examples that still teach something at `max_length`. The ledger counts the rest."""
@@ -122,8 +133,8 @@ class RowPlanner:
 
     def shared_tokens(self, unpacked: Plan, store: TokenStore, capacity: int) -> int | None:
         """About how many tokens `share_prefixes` would save. None where the data cannot tell, or it is refused."""
-        has_images = self.shared_prefixes == "of rows" and store.has_extras
-        if not self.shared_prefixes or has_images:
+        has_images = self.common_prefixes == "of rows" and store.has_extras
+        if not self.common_prefixes or has_images:
             return None
         return round(share_saved(unpacked, store, capacity) * int(unpacked.piece_lengths.sum()))
 

@@ -40,7 +40,8 @@ class PrefixTree:
         for at in order:
             path, alike = paths[at], common_length(sequences[at], previous_ids)
             shared = _first(targets[at][:alike] & is_taken[previous[:alike]])
-            branch = np.arange(size, size := size + len(path) - shared)
+            branch = np.arange(size, size + len(path) - shared)
+            size += len(branch)
             path[:shared], path[shared:] = previous[:shared], branch
             depths[branch], owners[branch], ends[path] = np.arange(shared, len(path)), at, size
             is_taken[path[targets[at]]] = True
@@ -71,4 +72,4 @@ def common_length(ids: np.ndarray, others: np.ndarray) -> int:
 
 def _first(mask: np.ndarray) -> int:
     """Where it is first true, or else its length."""
-    return at if len(mask) and mask[at := int(mask.argmax())] else len(mask)
+    return int(mask.argmax()) if mask.any() else len(mask)

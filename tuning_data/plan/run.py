@@ -52,7 +52,7 @@ def plan_run(planner: RowPlanner, training: list[RowLedger], evaluation: list[Ro
         report.shared_tokens = int(train.piece_lengths.sum()) - computed
     else:
         report.shared_tokens = planner.shared_tokens(mixed, store, capacity)
-    report.train_rows, report.shares_prefixes = len(train), planner.config.share_prefixes
+    report.train_rows, report.sharing_needs = len(train), planner.sharing_needs
     if planner.packing and not planner.denoisers:
         report.pack_fill = computed / (len(train) * capacity)
     return RunPlan(train, evaluation_sets, report)

@@ -24,7 +24,7 @@ class PreferenceTuning(TextTask):
     encoder = PreferenceEncoder
     # The trainer drops a prompt that fills the row, even if one side ends with the prompt.
     cut_rule = CutRule(prompt_must_leave_room=True, reason="chosen equals rejected")
-    shared_prefixes = "of pairs"
+    common_prefixes = "of pairs"
     trainers = "dpo", "orpo", "cpo"
     sides = "chosen", "rejected"
 

@@ -34,7 +34,7 @@ class RewardModelling(Task):
     records = RecordReader.reward_pair
     encoder = RewardPairEncoder
     cut_rule = CutRule(reason="chosen equals rejected")
-    shared_prefixes = "of pairs"
+    common_prefixes = "of pairs"
     collator = "PairwiseCollator"
     trainers = ("reward",)
     sides = "chosen", "rejected"

@@ -95,7 +95,7 @@ class SupervisedTuning(Pretraining):
     records = RecordReader.supervised
     encoder = SupervisedEncoder
     teaches_replies = True
-    shared_prefixes = "of rows"
+    common_prefixes = "of rows"
 
     @property
     def packing(self) -> Packing:

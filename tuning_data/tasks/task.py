@@ -10,7 +10,7 @@ from tuning_data.config.stages import STAGES, TASKS, task_for
 from tuning_data.encode.dataset_encoder import DatasetEncoder
 from tuning_data.encode.tokenizer.texts import TextEncoder
 from tuning_data.plan.pieces import Plan
-from tuning_data.plan.planner import CutRule, Packing, RowPlanner, SharedPrefixes
+from tuning_data.plan.planner import CommonPrefixes, CutRule, Packing, RowPlanner
 from tuning_data.read.formats import ImageSupport, RecordKind, RecordReader
 from tuning_data.read.handlers import Handler
 from tuning_data.store.rows import Rows
@@ -25,7 +25,7 @@ class Task(ABC):
     records: ClassVar[RecordKind]  # what a row must hold
     encoder: type[DatasetEncoder]  # which of its text is trained
     cut_rule = CutRule()  # what becomes of one that is too long
-    shared_prefixes: SharedPrefixes = None
+    common_prefixes: CommonPrefixes = None
 
     @property
     def packing(self) -> Packing:
@@ -73,12 +73,12 @@ class Task(ABC):
     @cached_property
     def planner(self) -> RowPlanner:
         bos_id = self.tokenizer.bos_token_id
-        return RowPlanner(self.config, self.cut_rule, self.packing, bos_id, shared_prefixes=self.shared_prefixes)
+        return RowPlanner(self.config, self.cut_rule, self.packing, bos_id, common_prefixes=self.common_prefixes)
 
-    @property
-    def serving_keys(self) -> set[str]:
+    @classmethod
+    def serving_keys(cls) -> set[str]:
         """Keys that are tagged as affecting the plan, and that change none of this task's rows."""
-        return set() if self.shared_prefixes == "of rows" else {"share_prefixes"}
+        return set() if cls.common_prefixes == "of rows" else {"share_prefixes"}
 
     def shard_encoder(
         self, entry: DatasetConfig, texts: TextEncoder, template: Any, handlers: list[Handler]

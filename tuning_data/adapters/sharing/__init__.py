@@ -7,5 +7,6 @@
 3. That function cuts the line into *blocks* (`blocks.py`), and gives each, with the keys of its ancestors, to the
    model's own attention (`attention.py`).
 
-Before the first step, `check.py` refuses what this cannot reproduce, and has `trial.py` try it on the model.
+Before the first step, `callback.py` has `check.py` refuse what this cannot reproduce, and `trial.py` try it on the
+model. Then it adds the hooks.
 """

@@ -48,15 +48,17 @@ def dense_blocks(tree: PrefixTree, window: int | None, smallest: int) -> list[Bl
         # Under a causal mask its ancestors cost as if they were queries too, which pays only if they are few.
         if length >= max(depth, smallest) and not (window and depth + length > window):
             blocks += _masked_blocks(tree, done, start, window, smallest)
-            blocks.append(_block(tree, start, done := stop, window, is_causal=True))
+            blocks.append(_block(tree, start, stop, window, is_causal=True))
+            done = stop
     return [*blocks, *_masked_blocks(tree, done, len(tree), window, smallest)]
 
 
 def _masked_blocks(tree: PrefixTree, start: int, stop: int, window: int | None, smallest: int) -> Iterator[Block]:
     while start < stop:
         reach = min(int(tree.depths[start]), window or len(tree))
-        size = max(reach // _ANCESTORS_PER_QUERY, smallest)
-        yield _block(tree, start, start := min(start + size, stop), window, is_causal=False)
+        size = min(max(reach // _ANCESTORS_PER_QUERY, smallest), stop - start)
+        yield _block(tree, start, start + size, window, is_causal=False)
+        start += size
 
 
 def _block(tree: PrefixTree, start: int, stop: int, window: int | None, *, is_causal: bool) -> Block:

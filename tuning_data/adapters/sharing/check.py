@@ -1,93 +1,18 @@
-"""Sets a trainer's models up to share prefixes, or says why that would not be the same training."""
+"""Whether sharing prefixes gives the same training, with these arguments and on this model; and if not, why."""
 
-import inspect
-import traceback
-from functools import partial
+from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
-
-from transformers import Trainer, TrainerCallback
 
 from tuning_data.adapters.miniature import miniature_of
-from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole, set_attention, unwrapped
+from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, set_attention, unwrapped
 from tuning_data.adapters.parallelism import parallelism_of, uses_data_parallel
-from tuning_data.adapters.sharing.folding import add_folding_hooks
-from tuning_data.adapters.sharing.hooks import add_tree_hooks
-from tuning_data.adapters.sharing.scoring import add_scoring_hooks
-from tuning_data.adapters.sharing.trial import fault_in_trial
-from tuning_data.adapters.trial import (
-    can_run,
-    has_exact_arithmetic,
-    is_on_its_device,
-    outcome_of,
-    unusual_layers,
-    virtual_token_adapter,
-)
+from tuning_data.adapters.trial import can_run, has_exact_arithmetic, outcome_of, unusual_layers, virtual_token_adapter
 from tuning_data.errors import ConfigError
 
-_AUXILIARY_LOSS = (
+AUXILIARY_LOSS = (
     "the auxiliary loss of a mixture of experts would count a shared token once "
     "(`router_aux_loss_coef: 0` turns that loss off)"
 )
-
-
-class SharingCallback(TrainerCallback):
-    """Tries each model that the trainer runs, and then adds the hooks.
-
-    With `folds`, the trainer makes padded batches; with `pads_left`, on both sides. No sequence exceeds `longest`.
-    """
-
-    def __init__(self, *, longest: int, folds: bool, pads_left: bool) -> None:
-        self._trial = partial(fault_in_trial, longest=longest, folds=folds, pads_left=pads_left)
-        self._folds = folds
-        self._ready: WeakSet[Any] = WeakSet()
-
-    def check_early(self, model: Any, args: Any) -> None:
-        """Not a name, nor a model that the trainer will move to a GPU: the trial is quicker and truer there."""
-        inner = unwrapped(model)
-        if inner and (is_on_its_device(inner, args) or not is_whole(inner)):
-            self._set_up(model, args)
-
-    def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        self._set_up(model, args)
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        trainer = calling_trainer()
-        if getattr(trainer, "aux_loss_enabled", False):  # `SFTTrainer` adds it to plain arguments too
-            raise refusal(_AUXILIARY_LOSS)
-        self._set_up(model, args)
-        if (reference := getattr(trainer, "ref_model", None)) is not None:
-            self._set_up(reference, args, is_trained=False)
-
-    def _set_up(self, model: Any, args: Any, *, is_trained: bool = True) -> None:
-        inner = unwrapped(model)
-        reason = why_arguments_differ(args) or _why_model_differs(model, args, is_trained)
-        if reason := reason or (None if inner in self._ready else self._fault(inner, args)):
-            raise refusal(reason if is_trained else f"as to the reference model, {reason}")
-        add_tree_hooks(inner)
-        if self._folds:
-            add_folding_hooks(inner)
-            add_scoring_hooks(inner)
-        self._ready.add(inner)
-
-    def _fault(self, model: Any, args: Any) -> str | None:
-        """Half precision hides a small error, so a small model in float32 must pass too."""
-        attention, name = attention_of(model, args), type(model).__name__
-        small = f"a trial of {name}, on a small model of its config"
-        dense = attention if attention in DENSE_ATTENTION else "eager"
-
-        def small_with_the_same_kernel() -> Any:
-            miniature = miniature_of(model, dense).to(args.device)
-            set_attention(miniature.config, attention)
-            return miniature
-
-        if can_run(model, args):
-            fault = outcome_of(self._trial, lambda: model, f"a trial of {name}", model, args)
-        else:
-            fault = outcome_of(self._trial, small_with_the_same_kernel, f"{small}, under {attention}", model, args)
-        if fault or has_exact_arithmetic(model):
-            return fault
-        return outcome_of(self._trial, lambda: miniature_of(model, dense).float(), small, model, args)
 
 
 def refusal(reason: str) -> ConfigError:
@@ -103,13 +28,7 @@ def why_arguments_differ(args: Any) -> str | None:
     return None
 
 
-def calling_trainer() -> Any:
-    """A callback is not told of the trainer, which alone knows the reference model. But it is called by it."""
-    frames = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((caller for caller in frames if isinstance(caller, Trainer)), None)
-
-
-def _why_model_differs(model: Any, args: Any, is_trained: bool) -> str | None:
+def why_model_differs(model: Any, args: Any, *, longest: int, is_trained: bool) -> str | None:
     """What a short trial cannot show, or would not explain."""
     if (inner := unwrapped(model)) is None:
         return f"{type(model).__name__} is no Transformers model, so its attention cannot be reached"
@@ -124,10 +43,35 @@ def _why_model_differs(model: Any, args: Any, is_trained: bool) -> str | None:
     if kinds := unusual_layers(inner):
         return f"{name} has recurrent or other layers ({', '.join(kinds)}) that take all of a line for one sequence"
     if is_trained and _has_auxiliary_loss(config, args):
-        return _AUXILIARY_LOSS
+        return AUXILIARY_LOSS
     if getattr(config, "attn_temperature_tuning", False):  # only from thousands of tokens on
         return f"{name} scales its attention by a token's place in the line, and not by its position"
+    if (limit := _rescales_positions_past(config)) and longest > limit:
+        return (
+            f"{name} rescales all of a batch's positions once one row has over {limit:,} tokens, "
+            "so a row would depend on what it is grouped with (a lower `max_length` avoids that)"
+        )
     return None
+
+
+def why_trial_fails(trial: Callable[[Any], str | None], model: Any, args: Any) -> str | None:
+    """Half precision hides a small error, so then a small model in float32 must pass too."""
+    attention, name = attention_of(model, args), f"a trial of {type(model).__name__}"
+    small = f"{name}, on a small model of its config"
+    dense = attention if attention in DENSE_ATTENTION else "eager"
+
+    def small_with_the_same_kernel() -> Any:
+        miniature = miniature_of(model, dense).to(args.device)
+        set_attention(miniature.config, attention)
+        return miniature
+
+    if can_run(model, args):
+        fault = outcome_of(trial, lambda: model, name, model, args)
+    else:
+        fault = outcome_of(trial, small_with_the_same_kernel, f"{small}, under {attention}", model, args)
+    if fault or has_exact_arithmetic(model):
+        return fault
+    return outcome_of(trial, lambda: miniature_of(model, dense).float(), small, model, args)
 
 
 def _has_auxiliary_loss(config: Any, args: Any) -> bool:
@@ -136,3 +80,14 @@ def _has_auxiliary_loss(config: Any, args: Any) -> bool:
     weight = getattr(config, "router_aux_loss_coef", 0) if weight is None else weight
     is_asked_for = getattr(config, "output_router_logits", None)
     return bool(weight) and is_asked_for is not None and (is_asked_for or hasattr(args, "router_aux_loss_coef"))
+
+
+def _rescales_positions_past(config: Any) -> int | None:
+    """Two kinds of rotary embedding choose their frequencies by the longest row of a batch."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    for rope in (settings, *(own for own in settings.values() if isinstance(own, dict))):  # or by the kind of layer
+        if rope.get("rope_type") == "longrope":
+            return rope["original_max_position_embeddings"]
+        if "dynamic" in str(rope.get("rope_type")):
+            return config.max_position_embeddings
+    return None

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tuning_data.adapters.models import has_hook
-from tuning_data.adapters.sharing.scoring import SCORED_KEY
+from tuning_data.adapters.sharing.hook_set import HookSet
+from tuning_data.adapters.sharing.scoring import SCORED_KEY, register_scoring_hooks
 from tuning_data.collators._tree import TREE_KEY
 from tuning_data.plan.prefix_tree import PrefixTree
 
@@ -23,15 +23,15 @@ _OTHER_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_log
 _CACHES = "cache", "past_key_values"  # its name, and its older one
 
 
-def add_folding_hooks(model: Any) -> list[Any]:
-    """Returns the handles of the hooks that it added."""
-    backbone = model.base_model
-    if has_hook(backbone, _fold):
-        return []
+def _register(model: Any) -> list[Any]:
     return [
-        backbone.register_forward_pre_hook(_fold, with_kwargs=True, prepend=True),  # the others must see the tree
-        backbone.register_forward_hook(_unfold, with_kwargs=True),
+        model.base_model.register_forward_pre_hook(_fold, with_kwargs=True, prepend=True),  # others must see the tree
+        model.base_model.register_forward_hook(_unfold, with_kwargs=True),
+        *register_scoring_hooks(model),  # they choose from the unfolded states
     ]
+
+
+FOLDING_HOOKS = HookSet("tuning_data_folding_hooks", _register)
 
 
 @torch.compiler.disable
@@ -46,8 +46,9 @@ def _fold(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return None
     tokens = ids.cpu().numpy()[is_real].astype(np.int64)
     # Tokens keep their columns as positions, so lines share only if they have as much padding on the left.
-    tree = PrefixTree(np.split(tokens | firsts[lines] << 32, np.cumsum(lengths)[:-1]))
-    nodes = np.zeros(is_real.shape, np.int64)  # nothing reads the states of padding
+    tagged_with_padding = tokens | (firsts[lines] << 32)
+    tree = PrefixTree(np.split(tagged_with_padding, np.cumsum(lengths)[:-1]))
+    nodes = np.zeros(is_real.shape, np.int64)  # no trainer's loss reads the states of padding
     nodes[is_real] = tree.paths.values
     line = {"input_ids": tree.in_line(tokens), "position_ids": tree.in_line(columns)}
     folded = {name: torch.from_numpy(own).to(ids.device)[None] for name, own in line.items()}
@@ -64,7 +65,8 @@ def _unfold(backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output
 
 def _is_padded_batch(given: dict[str, Any], config: Any) -> bool:
     """As trainers call a model: ids and their mask, with no cache, for the last hidden states alone."""
-    tensors = {name: own for name, own in given.items() if torch.is_tensor(own) and own.ndim and name != SCORED_KEY}
+    # A tensor with a value for each line, such as a pair's margin, is the trainer's own.
+    tensors = {name: own for name, own in given.items() if torch.is_tensor(own) and own.ndim > 1 and name != SCORED_KEY}
     wants_more = any(given.get(name) or getattr(config, name, False) for name in _OTHER_OUTPUTS)
     has_cache = given.get("use_cache") is not False or any(given.get(name) is not None for name in _CACHES)
     if wants_more or has_cache or given.get("return_dict") is False or "position_ids" in tensors:

@@ -8,19 +8,18 @@ from typing import Any
 
 import torch
 
-from tuning_data.adapters.models import has_hook
 from tuning_data.store.block import IGNORE
 
 SCORED_KEY = "is_scored"
 _ALSO_BY_POSITION = "shift_labels", "support_ids", "score_ids"
 
 
-def add_scoring_hooks(model: Any) -> None:
-    """After the folding hooks, whose unfolded states these choose from."""
-    if not has_hook(model, _choose_labels):
-        model.register_forward_pre_hook(_choose_labels, with_kwargs=True)
-        model.base_model.register_forward_hook(_choose_states, with_kwargs=True)
-        model.register_forward_hook(_spread_scores, with_kwargs=True)
+def register_scoring_hooks(model: Any) -> list[Any]:
+    return [
+        model.register_forward_pre_hook(_choose_labels, with_kwargs=True),
+        model.base_model.register_forward_hook(_choose_states, with_kwargs=True),
+        model.register_forward_hook(_spread_scores, with_kwargs=True),
+    ]
 
 
 @torch.compiler.disable

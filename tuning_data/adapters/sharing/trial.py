@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from tuning_data.adapters.sharing.folding import add_folding_hooks
-from tuning_data.adapters.sharing.hooks import CannotReadTree, add_tree_hooks
+from tuning_data.adapters.sharing.folding import FOLDING_HOOKS
+from tuning_data.adapters.sharing.hooks import TREE_HOOKS, CannotReadTree
 from tuning_data.adapters.trial import has_exact_arithmetic, influence_on, last_states, ordinary_ids, set_for_trial
 from tuning_data.collators._tree import TREE_KEY, collate_tree
 from tuning_data.store.block import IGNORE
 
-# Two trunks, and of each branch where it forks and its length. That makes blocks of both kinds, and forks of forks.
-_FAMILIES = ((100, 37), (100, 21), (20, 133)), ((30, 11), (30, 17), (9, 25))
+# Two groups of three sequences. Each sequence has so many tokens of its group's, and then so many of its own.
+# These sizes make both causal and masked blocks.
+_GROUPS = ((100, 37), (100, 21), (20, 133)), ((30, 11), (30, 17), (9, 25))
 _LEFT_PADDING = 5
 # How far a token's shared output may lie from its own, as a share of its size.
 _ROUNDING_IN_FLOAT32, _ROUNDING_OTHERWISE = 2e-4, 0.2
@@ -24,8 +25,8 @@ def fault_in_trial(model: Any, *, longest: int, folds: bool, pads_left: bool) ->
     sequences = _sequences(model)
     with ExitStack() as stack:
         stack.enter_context(set_for_trial(model, longest))
-        for handle in [*add_tree_hooks(model), *(add_folding_hooks(model) if folds else ())]:
-            stack.enter_context(handle)
+        for hooks in (TREE_HOOKS, FOLDING_HOOKS) if folds else (TREE_HOOKS,):
+            stack.enter_context(hooks.added_to(model))
         padded = _padded(sequences, pads_left)
         is_real = padded["attention_mask"].bool().to(model.device)
         with torch.no_grad():  # asking for more outputs keeps it from being folded
@@ -58,10 +59,10 @@ def fault_in_trial(model: Any, *, longest: int, folds: bool, pads_left: bool) ->
 def _sequences(model: Any) -> list[np.ndarray]:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     limit = positions - _LEFT_PADDING if positions > 0 else None
-    trunks, *branches = ordinary_ids(model, 1 + len(_FAMILIES[0]), len(_FAMILIES), 256).numpy()
+    trunks, *branches = ordinary_ids(model, 1 + len(_GROUPS[0]), len(_GROUPS), 256).numpy()
     return [
-        np.concatenate([trunks[family, :fork], branches[at][family, :length]])[:limit]
-        for family, forks in enumerate(_FAMILIES)
+        np.concatenate([trunks[group, :fork], branches[at][group, :length]])[:limit]
+        for group, forks in enumerate(_GROUPS)
         for at, (fork, length) in enumerate(forks)
     ]
 
