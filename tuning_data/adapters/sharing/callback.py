@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -61,10 +60,8 @@ class SharingCallback(TrainerCallback):
     on_predict = on_evaluate
 
     def _set_up_all(self, model: Any, args: Any) -> None:
-        if any(_known_to_trainer("aux_loss_enabled")):  # `SFTTrainer` adds that loss to plain arguments too
-            raise check.refusal(check.AUXILIARY_LOSS)
         self._set_up(model, args, is_trained=True)
-        if (reference := next(_known_to_trainer("ref_model"), None)) is not None:
+        if (reference := _reference_model()) is not None:
             self._set_up(reference, args, is_trained=False)
 
     def _set_up(self, model: Any, args: Any, *, is_trained: bool) -> None:
@@ -91,12 +88,14 @@ def stop_folding(model: Any) -> None:
         FOLDING_HOOKS.remove_from(inner)
 
 
-def _known_to_trainer(name: str) -> Iterator[Any]:
-    """An attribute of the trainer or, while that is being built, an argument of it.
+def _reference_model() -> Any:
+    """The trainer's attribute or, while the trainer is being built, its argument.
 
     A callback is not told of the trainer, which alone knows the reference model. But it is called by it.
     """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, Trainer) and (value := getattr(caller, name, frame.f_locals.get(name))) is not None:
-            yield value
+        if isinstance(caller := frame.f_locals.get("self"), Trainer):
+            reference = getattr(caller, "ref_model", frame.f_locals.get("ref_model"))
+            if reference is not None:
+                return reference
+    return None

@@ -9,11 +9,6 @@ from tuning_data.adapters.parallelism import parallelism_of, uses_data_parallel
 from tuning_data.adapters.trial import can_run, has_exact_arithmetic, outcome_of, unusual_layers, virtual_token_adapter
 from tuning_data.errors import ConfigError
 
-AUXILIARY_LOSS = (
-    "the auxiliary loss of a mixture of experts would count a shared token once "
-    "(`router_aux_loss_coef: 0` turns that loss off)"
-)
-
 
 def refusal(reason: str) -> ConfigError:
     return ConfigError(f"Sharing prefixes would not give the same training: {reason}. Remove `share_prefixes`.")
@@ -43,7 +38,10 @@ def why_model_differs(model: Any, args: Any, *, longest: int, is_trained: bool) 
     if kinds := unusual_layers(inner):
         return f"{name} has recurrent or other layers ({', '.join(kinds)}) that take all of a line for one sequence"
     if is_trained and _has_auxiliary_loss(config, args):
-        return AUXILIARY_LOSS
+        return (
+            "the auxiliary loss of a mixture of experts would count a shared token once "
+            "(`router_aux_loss_coef: 0` turns that loss off)"
+        )
     if getattr(config, "attn_temperature_tuning", False):  # only from thousands of tokens on
         return f"{name} scales its attention by a token's place in the line, and not by its position"
     if (limit := _rescales_positions_past(config)) and longest > limit:
