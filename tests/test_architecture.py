@@ -82,5 +82,6 @@ def test_a_new_task_is_one_file_and_one_line(model_folder):
     shown = python("-m", "tuning_data", "inspect", *words, env=here).stdout
     assert f"user\n«{chats(8)[0]['messages'][0]['content']}<|im_end|>»" in shown and "assistant\n«" not in shown
     more = "data.streaming=true", "data.packing=true", "training.max_steps=1", "training.report_to=none"
+    more += "data.max_length=256", "training.per_device_train_batch_size=1"
     result = python("-m", "tuning_data", "train", *words, *more, env=here)
     assert result.returncode == 0 and log_of("out")[-1]["train_loss"] > 0, result.stderr[-2000:]

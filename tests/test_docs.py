@@ -24,8 +24,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_readmes_python_trains(model_folder):
     shutil.copytree(ROOT / "recipes", "recipes")
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    quick = code.replace(SMOL, model_folder).replace("SFTConfig(", "SFTConfig(max_steps=2, output_dir=")
-    exec(quick.replace('"packing": True', '"packing": True, "cache_dir": "cache"'), {})
+    quick = code.replace(SMOL, model_folder).replace(
+        "SFTConfig(", "SFTConfig(max_steps=2, per_device_train_batch_size=1, output_dir="
+    )
+    exec(quick.replace('"packing": True', '"packing": True, "max_length": 256, "cache_dir": "cache"'), {})
     assert Path("out/checkpoint-2/model.safetensors").exists()
 
 

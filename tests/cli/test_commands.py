@@ -78,7 +78,8 @@ def test_a_moved_tokenized_path_trains_on_two_processes(model_folder):
         shutil.rmtree(folder)
     Path("r.yaml").write_text(f"model: {model_folder}\ndata:\n  tokenized_path: moved\n")
     watcher = "--import", SCRIPTS / "count_models_at_the_end.py"
-    result = launch_two("-m", "tuning_data", "train", "r.yaml", *QUICK, "training.use_cpu=true", *watcher)
+    small = "training.use_cpu=true", "training.per_device_train_batch_size=1"
+    result = launch_two("-m", "tuning_data", "train", "r.yaml", *QUICK, *small, *watcher)
     assert [Path(f"models_{rank}.txt").read_text() for rank in (0, 1)] == ["0", "0"]
     assert Path("out/checkpoint-2/rng_state_1.pth").exists() and result.stdout.count("rows for training") == 1
 
