@@ -169,6 +169,12 @@ def test_a_stream_resumes_with_the_same_steps(make, llama2):
     assert losses() == losses("out/checkpoint-3")
 
 
+def test_a_model_that_the_trainer_will_move_reads_trees_without_our_callbacks(make, llama2, sft_step, monkeypatch):
+    monkeypatch.setattr("tuning_data.adapters.sharing.callback.is_on_its_device", lambda *_: False)
+    kwargs = make(traces(3), llama2, share_prefixes=True, **SFT).trainer_kwargs(model_of(), one_step())
+    FirstStep(Trainer(**kwargs | {"callbacks": []})).assert_same_as(sft_step(model_of(), False))
+
+
 def test_copies_of_a_row_each_count(sft_step):
     rows = traces(1) * 2 + traces(2)
     sft_step(model_of(), True, rows=rows).assert_same_as(sft_step(model_of(), False, rows=rows))

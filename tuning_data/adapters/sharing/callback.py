@@ -34,6 +34,8 @@ class SharingCallback(TrainerCallback):
         inner = unwrapped(model)
         if inner and (is_on_its_device(inner, args) or not is_whole(inner)):
             self._set_up(model, args, is_trained=True)
+        elif inner:  # if the user drops our callbacks, the model must still not take a tree for one sequence
+            TREE_HOOKS.add_to(inner)
 
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self._set_up_all(model, args)
