@@ -4,12 +4,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
 
+import copy
+import re
+
 import pytest
 import sentencepiece
 import torch
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from tests.samples import SMOL, saved, sentences, tiny, tiny_llama
+from tests.samples import SMOL, STOCK, saved, sentences, template, tiny, tiny_llama
 from tuning_data import DataModule
 from tuning_data.encode.tokenizer import fast
 
@@ -54,6 +57,15 @@ def sentencepiece_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama2(sentencepiece_model):
     return LlamaTokenizer.from_pretrained(sentencepiece_model.parent, add_bos_token=True)
+
+
+@pytest.fixture(scope="session")
+def tagged(llama2):
+    """A BOS-adding SentencePiece tokenizer that has the stock templates' tags as tokens."""
+    tokenizer = copy.deepcopy(llama2)
+    tag = r"<[|｜][^<>\s'\"]+>|<[a-z_]+\|>|</?(?:think|tool_call|arg_\w+)>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
+    tokenizer.add_tokens(sorted({found for name in STOCK for found in re.findall(tag, template(name))}))
+    return tokenizer
 
 
 @pytest.fixture(scope="session")

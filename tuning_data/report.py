@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 from rich import box
@@ -16,11 +17,20 @@ from tuning_data.ranks import is_main_process
 logger = logging.getLogger(__name__)
 
 BAD_ROWS_SHOWN = 5
+_NOTES_SHOWN = 24
+_FURTHER_NOTES = "further notes of these kinds, which show once the others are dealt with"
 _WORTH_SUGGESTING = 0.2  # of the tokens, saved by `share_prefixes`
 
 # Reasons for dropping a row that more than one step gives or looks for.
 BAD_ROW = "bad row"
 NOTHING_TO_TRAIN = "nothing to train"
+
+
+def bounded(notes: dict[str, int]) -> dict[str, int]:
+    """Each row may have keys of its own, and a report must stay short."""
+    shown = dict(islice(((note, count) for note, count in notes.items() if note != _FURTHER_NOTES), _NOTES_SHOWN))
+    further = sum(notes.values()) - sum(shown.values())
+    return shown | ({_FURTHER_NOTES: further} if further else {})
 
 
 @dataclass
@@ -47,6 +57,7 @@ class DatasetReport:
         for counts, more in ((self.dropped, other.dropped), (self.notes, other.notes)):
             for reason, count in more.items():
                 counts[reason] = counts.get(reason, 0) + count
+        self.notes = bounded(self.notes)
         self.rejected_file = self.rejected_file or other.rejected_file
         self.bad_rows = (self.bad_rows + other.bad_rows)[:BAD_ROWS_SHOWN]
 

@@ -157,3 +157,29 @@ def test_an_adapter_on_a_plain_module_has_no_stops_to_save(make, base):
     model = get_peft_model(Plain(), LoraConfig(target_modules=["head"]))
     train_and_save(make(chats(8), base, chat_template="chatml"), model, Trainer, TrainingArguments)
     assert Path("out/adapter_config.json").exists() and not Path("out/generation_config.json").exists()
+
+
+def test_a_model_that_learnt_from_split_rows_stops_for_a_result_and_for_a_question(make, tagged):
+    """Each reply ends its row, so only the opener that the row keeps can teach the model to stop."""
+    call = {"type": "tool_use", "id": "a", "name": "note", "input": {"a": 1, "b": 2}}
+    exchanges = [
+        [user("river"), reply([call]), user([{"type": "tool_result", "tool_use_id": "a", "content": "lamps " * 30}])],
+        [reply("lost"), user("stone " * 9), reply("harbours"), user("letter " * 20), reply("blue")],
+    ]
+    tokenizer = copy.deepcopy(tagged)
+    tokenizer.chat_template = template("glm4_7")
+    data = make([{"messages": exchanges[0] + exchanges[1]}] * 2, tokenizer, overflow="split", max_length=48)
+    args = arguments(max_steps=60, learning_rate=1e-2, per_device_train_batch_size=6)
+    trainer = Trainer(**data.trainer_kwargs(tiny("llama", vocab_size=len(tokenizer)), args))
+    trainer.train()
+    trainer.save_model("saved")
+    model = AutoModelForCausalLM.from_pretrained("saved")
+
+    def said(question):
+        prompt = tokenizer.apply_chat_template(
+            [user(question)], add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+        )
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=40)[0, prompt.input_ids.shape[1] :])
+
+    assert said("river").endswith("2</arg_value></tool_call><|observation|>")
+    assert said("stone " * 9) == "harbours<|user|>"

@@ -123,7 +123,7 @@ def test_the_worked_example_of_the_package_is_true(smol):
     source = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     source += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     encoder = ChatEncoder(ReferenceTokenizer(smol), source, DatasetConfig(path=[]))
-    _, reply_map = encoder._with_reply_map([user("2+2?"), reply("Four.")], {}, False)
+    _, reply_map, _ = encoder._with_reply_map([user("2+2?"), reply("Four.")], {}, False)
     # Edge 0 is the text's start, and each marker has two: so 5 is where the third starts, and 7 the fourth.
     assert reply_map.spans == {1: [(5, 22, 7, 10)]}
     assert "22 characters after the third marker starts, and ends 10 after the fourth" in chat_package.__doc__

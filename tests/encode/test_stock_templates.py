@@ -1,6 +1,5 @@
 """Every stock template that TRL ships, with its `_training` twin as the outside reference."""
 
-import copy
 import re
 from itertools import groupby
 
@@ -17,13 +16,9 @@ SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "descriptio
 TOOLS = [{"type": "function", "function": {"name": "Func", "description": "d", "parameters": SCHEMA}}]
 
 
-@pytest.fixture(scope="module")
-def tokenizer(llama2):
-    """A BOS-adding SentencePiece tokenizer that has the templates' tags as tokens."""
-    tokenizer = copy.deepcopy(llama2)
-    tag = r"<[|｜][^<>\s'\"]+>|<[a-z_]+\|>|</?think>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
-    tokenizer.add_tokens(sorted({found for name in STOCK for found in re.findall(tag, template(name))}))
-    return tokenizer
+@pytest.fixture
+def tokenizer(tagged):
+    return tagged
 
 
 def as_wanted(tokenizer, name):

@@ -68,7 +68,7 @@ def test_pretokenized_rows(make, row, expected):
     ("row", "message"),
     [
         ({"messages": [{"role": "narrator", "content": "x"}]}, "'narrator'.*roles"),
-        ({"question": "q", "answer": "a"}, "question.*answer.*columns"),
+        ({"problem": "q", "solution": "a"}, "problem.*solution.*columns"),
         ({"messages": [user("a"), {"role": "assistant"}]}, "neither content nor a tool call"),
         ({"messages": ["hello"]}, "role and content"),
         ({"messages": []}, "empty"),
@@ -212,9 +212,3 @@ def test_text_needs_a_tokenizer_with_eos(make, llama2):
     tokenizer.eos_token = None
     with pytest.raises(ConfigError, match="no EOS token"):
         make([{"text": "a"}], tokenizer).prepare()
-
-
-def test_every_row_may_have_other_columns(make, smol):
-    rows = [{"prompt": "a", "completion": " b", f"note {number}": 1} for number in range(300)]
-    data = make(write_jsonl("a.jsonl", rows))
-    assert [trained(smol, row) for row in data.train_dataset] == [[" b<|im_end|>"]] * 300

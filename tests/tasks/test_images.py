@@ -249,3 +249,10 @@ def test_a_saved_folder_with_images_asks_for_the_processor(vision, make, process
     vision([ROW], tokenized_path="saved").prepare()
     with pytest.raises(DataError, match="processor has changed"):
         make(None, processor.tokenizer, tokenized_path="saved").prepare()
+
+
+def test_each_row_of_a_split_conversation_has_its_own_images(vision):
+    whole = vision([ROW]).train_dataset[0]
+    rows = vision([ROW], overflow="split", max_length=len(whole["input_ids"]) - 1).train_dataset
+    alone = [ROW | {"messages": ROW["messages"][2 * at :][:2], "images": ROW["images"][at:][:1]} for at in (0, 1)]
+    assert list(rows) == list(vision(alone).train_dataset) and rows[0]["images"] != rows[1]["images"]

@@ -151,7 +151,7 @@ def test_every_stage_streams(make, smol, stage, name):
 
 def test_a_prompt_is_never_lost_in_silence(make):
     with pytest.raises(DataError, match="columns: {prompt: question}"):
-        make([{"question": "q", "chosen": "The b", "rejected": "The c"}], stage="dpo").prepare()
+        make([{"problem": "q", "chosen": "b", "rejected": "c"}], stage="dpo").prepare()
     system = {"role": "system", "content": "s"}
     assert make([LAYOUTS[1] | {"prompt": [system, user("q")]}], stage="dpo").train_dataset[0]["prompt"] == [
         system,

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 from typing import TYPE_CHECKING
 
-from tuning_data.config.stages import OF_SOME_TASKS, REFUSED, TASKS, Support, task_for, where_supported
+from tuning_data.config.stages import OF_SOME_TASKS, REFUSED, TASKS, TRAINED_PARTS, Support, task_for, where_supported
 from tuning_data.errors import show
 
 if TYPE_CHECKING:
@@ -32,6 +33,14 @@ def refusals_of_task(config: DataConfig, task: str) -> Iterator[str]:
     for key in _unused_by(support, config):
         if key in REFUSED and key not in support.ignores:
             yield f"`{key}` is not supported {_in(support)}. Remove it.{where_supported(key, support)}"
+    training, evaluation = config.resolved()
+    for entry, (key, value) in product(training + evaluation, TRAINED_PARTS.items()):
+        if getattr(entry, key) != value or key not in support.uses:
+            continue
+        if "train_on" not in support.uses or support.encoder_decoder:
+            yield f"`{key}: {value}` is not supported {_in(support)}. It is for stage sft with a decoder-only model."
+        elif entry.train_on == "all":
+            yield f"`{key}: {value}` leaves some text untrained, and `train_on: all` would train it. Remove one."
 
 
 def _refusals_of_datasets(config: DataConfig) -> Iterator[str]:

@@ -36,6 +36,8 @@ COLUMN_ALIASES = {
     "conversation": "messages",
     "response": "completion",
     "functions": "tools",
+    "toolConfig": "tools",
+    "systemInstruction": "system",
     "kto_tag": "label",
     "chosen_input_ids": "chosen_ids",
     "rejected_input_ids": "rejected_ids",
@@ -49,12 +51,12 @@ class SharedOptions(Section):
     """Options that hold for every dataset, unless a dataset sets its own."""
 
     max_length: Annotated[int, Field(ge=2, lt=2**31), Affects.PLAN] = 2048
-    overflow: Annotated[Literal["truncate", "drop", "error"], Affects.PLAN] = "truncate"
+    overflow: Annotated[Literal["truncate", "drop", "error", "split"], Affects.PLAN] = "truncate"
     train_on: Annotated[Literal["assistant", "last", "all"], Affects.TOKENS] = "assistant"
     chat_template: Annotated[PathText | None, Affects.TOKENS, IS_A_NAME] = None
     chat_template_kwargs: Annotated[dict[str, Any], Affects.TOKENS] = {}
     default_system: Annotated[str | None, Affects.TOKENS] = None
-    reasoning: Annotated[Literal["keep", "drop"], Affects.TOKENS] = "keep"
+    reasoning: Annotated[Literal["keep", "drop", "context"], Affects.TOKENS] = "keep"
     control_tokens: Annotated[Literal["text", "keep"], Affects.TOKENS] = "text"
     response_template: Annotated[NonEmptyText | None, Affects.TOKENS] = None
     instruction_template: Annotated[NonEmptyText | None, Affects.TOKENS] = None
@@ -114,6 +116,11 @@ class DatasetConfig(SharedOptions):
         """The places to read: none when the rows were passed from Python."""
         return [path for path in listed(self.path) if isinstance(path, str)]
 
+    @property
+    def split_length(self) -> int | None:
+        """The length that conversations are split to fit. Unlike other cuts, a split changes what is tokenized."""
+        return self.max_length if self.overflow == "split" else None
+
     @field_validator("path")
     @classmethod
     def _places_or_rows(cls, path: Any) -> Any:
@@ -133,8 +140,8 @@ class DatasetConfig(SharedOptions):
     @classmethod
     def _our_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
         columns = {COLUMN_ALIASES.get(ours, ours): theirs for ours, theirs in columns.items()}
-        for ours in columns:
-            if ours not in (*COLUMNS, *MESSAGE_KEYS):
+        for ours, theirs in columns.items():
+            if theirs and ours not in (*COLUMNS, *MESSAGE_KEYS):  # any name may be null
                 raise ValueError(f"{show(ours)} is not one of our names; write `ours: yours`. {suggest(ours, COLUMNS)}")
         return columns
 

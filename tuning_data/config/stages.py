@@ -30,6 +30,8 @@ _MARKERS = "response_template", "instruction_template"
 _PACKS = "packing", "pack_documents"
 _WINDOWS = "overlap", "bos_every_row", "isolate_documents"
 _SHARING = "share_prefixes"
+# Values that only a task which chooses the trained tokens of a conversation can honour.
+TRAINED_PARTS = {"overflow": "split", "reasoning": "context"}
 
 TASKS = {
     "pt": Support(

@@ -11,16 +11,18 @@ from typing import Any
 import msgspec
 
 from tuning_data.encode.tokenizer.texts import Text, Tokens
+from tuning_data.read.notes import UnreadKey
 from tuning_data.read.shards import Record
 from tuning_data.store.block import TokenBlock
 
 
 class Examples(msgspec.Struct, gc=False):
-    """One record's sequences; what each example serves besides tokens, if anything; and the row's `RowFlag`s."""
+    """One record's sequences; what each example serves besides tokens, if anything; and what the report says."""
 
     sequences: list[Text | Tokens]
     extras: Sequence[Record] = ()
-    flags: int = 0
+    flags: int = 0  # of `RowFlag`
+    notes: Sequence[str] = ()  # each is counted as often as it is here
 
 
 class RecordEncoder(ABC):
@@ -32,6 +34,10 @@ class RecordEncoder(ABC):
     @abstractmethod
     def encode(self, record: Record) -> Examples:
         """Raises `BadRow` or `Dropped`."""
+
+    def reads(self, key: UnreadKey) -> bool:
+        """Whether a key that the record's reader passed over has an effect here."""
+        return False
 
     def identity(self, record: Record) -> Any:
         """What makes two rows the same, to splits and to `deduplicate`."""

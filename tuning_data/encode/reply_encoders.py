@@ -6,7 +6,7 @@ from tuning_data.encode.dataset_encoder import DatasetEncoder
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.tokenizer.texts import Text, Tokens
 from tuning_data.errors import BadRow
-from tuning_data.read.messages import to_json
+from tuning_data.read.columns import to_json
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag, TokenBlock
 from tuning_data.store.ragged import Ragged

@@ -165,7 +165,7 @@ def _loss(ledgers: list[RowLedger], limit: int) -> LossAtLength:
         )
         kept = np.where(
             is_cut,
-            0 if ledger.config.overflow == "drop" else cut_lengths(lengths, spans.take(sequences), limit),
+            0 if ledger.config.overflow in ("drop", "split") else cut_lengths(lengths, spans.take(sequences), limit),
             lengths,
         )
         before, after = (

@@ -108,7 +108,7 @@ def write_pairs(
     if append_eod and tokenizer.eos is None:
         raise ConfigError("--append-eod needs an EOS token, and the tokenizer has none.")
     encoder = ShardEncoder(
-        lambda row: (row, 0), _ColumnsEncoder(list(prefixes), tokenizer, append_eod), tokenizer.texts
+        lambda row: (row, []), _ColumnsEncoder(list(prefixes), tokenizer, append_eod), tokenizer.texts
     )
     written, shards = Written(BadRows("skip")), (shard for part in parts for shard in part.shards())
     with ExitStack() as stack:

@@ -159,6 +159,7 @@ def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, 
     options |= {
         "encoder_decoder": pipeline.task.name,
         "chat_template": template,
+        "split_length": entry.split_length,
         "handlers": [handler.digest() for handler in handlers],
     }
     used = repr(template) + repr([handler.arguments for handler in handlers])

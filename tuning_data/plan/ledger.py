@@ -6,7 +6,7 @@ import numpy as np
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
-from tuning_data.report import DatasetReport
+from tuning_data.report import DatasetReport, bounded
 from tuning_data.store.block import RowFlag
 from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged
@@ -21,11 +21,7 @@ _NOTES = {
     RowFlag.REASONING_MOVED: "with reasoning moved to where the template reads it, or removed by `reasoning: drop`",
     RowFlag.NO_END_TOKEN: "with a reply that the template ends with no token",
     RowFlag.TOOLS_NOT_SHOWN: "with `tools` that the template does not show; describe them in the system prompt",
-    RowFlag.COLUMN_UNREAD: (
-        "with a `system`, `prompt`, `context`, `query` or `documents` that is not part of what is trained; "
-        "map it under `columns`, or set it to null there"
-    ),
-    RowFlag.JUDGED_BAD: "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`",
+    RowFlag.SPLIT: "split into several rows that fit `max_length`",
 }
 
 
@@ -41,6 +37,7 @@ class RowLedger:
         self.name = str(config.name)
         self.store, self.shards = store, shards
         keys, flags, example_rows, rejections = [], [], [], []
+        self._notes: dict[str, list[np.ndarray]] = {}
         first_row = 0
         for index in shards:
             shard = store.shard(index)
@@ -48,11 +45,13 @@ class RowLedger:
             flags.append(shard.row_flags.copy())
             example_rows.append(shard.example_rows + first_row)
             rejections += [(first_row + rejection.row, rejection.reason) for rejection in shard.rejections]
+            for note, rows in shard.notes.items():
+                self._notes.setdefault(note, []).append(np.array(rows) + first_row)
             first_row += len(shard.row_keys)
         self.keys = np.concatenate(keys)[: config.max_samples]
         self.flags = np.concatenate(flags)[: config.max_samples]
-        rows = np.concatenate(example_rows)
-        self.example_rows = rows[: np.searchsorted(rows, len(self.keys))]
+        all_rows = np.concatenate(example_rows)
+        self.example_rows = all_rows[: np.searchsorted(all_rows, len(self.keys))]
         self.first_sequence = int(store.first_sequences[shards.start])
         self.sequences_per_example = store.sequences_per_example
 
@@ -108,13 +107,16 @@ class RowLedger:
         served = self._is_served
         dropped = np.bincount(self._fates[~served], minlength=len(self._reasons)).tolist()
         notes = {note: int(np.count_nonzero(self.flags[served] & flag)) for flag, note in _NOTES.items()}
+        for note, parts in self._notes.items():
+            rows = np.concatenate(parts)
+            notes[note] = int(np.count_nonzero(served[rows[rows < len(served)]]))
         return DatasetReport(
             rows_read=len(served),
             rows_kept=int(served.sum()),
             rows_cut=int(np.count_nonzero(self._tokens_cut[served])),
             rows_held_out=int(self._is_held_out.sum()),
             dropped={reason: count for reason, count in zip(self._reasons, dropped) if count},
-            notes={note: count for note, count in notes.items() if count},
+            notes=bounded({note: count for note, count in notes.items() if count}),
             tokens_cut=int(self._tokens_cut[served].sum()),
         )
 

@@ -73,9 +73,9 @@ class RowPlanner:
             first = int(too_long.argmax())
             raise DataError(
                 f"{ledger.place(first)}: the row has {lengths[first].max()} tokens, and "
-                f"`max_length` is {options.max_length}. Raise it, or set `overflow` to truncate or drop."
+                f"`max_length` is {options.max_length}. Raise it, or set `overflow` to truncate, drop or split."
             )
-        if options.overflow == "drop" or rule.keeps == "nothing":
+        if options.overflow in ("drop", "split") or rule.keeps == "nothing":
             too_long[too_long] = ~_has_merged_reply_that_fits(ledger, examples[too_long])
             ledger.note_cut(examples, lengths.sum(axis=1) * too_long)
             examples, lengths = ledger.drop(examples, too_long, "longer than max_length"), lengths[~too_long]

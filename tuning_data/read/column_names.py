@@ -1,8 +1,12 @@
 """Which of a row's columns are which of ours."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
 from tuning_data.config import COLUMN_ALIASES, COLUMNS, MESSAGE_KEYS, DatasetConfig
 from tuning_data.errors import BadRow, show
-from tuning_data.read.columns import find_column
+from tuning_data.read.columns import find_column, plain_name
+from tuning_data.read.shards import Record
 
 # The column that tells each format. A row is read by the first of these that it has and the stage can use.
 _TELLING_COLUMNS = {
@@ -14,6 +18,7 @@ _TELLING_COLUMNS = {
     "segments": "segments",
     "text": "text",
 }
+_TELLING = frozenset(_TELLING_COLUMNS.values())
 # A row may lack these although `columns` maps them.
 _OPTIONAL = {
     *("input", "history", "system", "tools", "margin", "chat_template_kwargs", "documents"),
@@ -21,6 +26,44 @@ _OPTIONAL = {
 }
 _MAX_KNOWN = 256
 ALPACA_ALIASES = {"prompt": "instruction", "query": "input", "context": "input", "completion": "output"}
+
+# Other tools' names for `chosen` and `rejected`. Most are everyday words, so they count only as a pair.
+_PAIRS = (
+    *((f"chosen_{word}", f"rejected_{word}") for word in ("response", "messages", "answer", "output", "completion")),
+    *((f"{word}_chosen", f"{word}_rejected") for word in ("response", "text")),
+    ("preferred_output", "non_preferred_output"),
+    ("preferred", "dispreferred"),
+    ("preferred", "rejected"),
+    ("accepted", "rejected"),
+    ("winner", "loser"),
+)
+_REJECTED_ALONE = "rejected_response", "rejected_messages"  # the row's own reply is then the chosen one
+# Names that mean other things too, and so count only in a row that has no telling column.
+_CONVERSATIONS = "contents", "input", "items"
+_QUESTIONS = "question", "query"
+_BESIDE_A_GUESS = {
+    "system": ("system_prompt", "system_instruction", "instructions"),
+    "output": ("answer",),
+}
+OTHER_SPELLINGS = (*_QUESTIONS, "answer", *_REJECTED_ALONE, *(name for pair in _PAIRS for name in pair))
+
+
+class Found(dict[str, Any]):
+    """A row's values under our names. It knows the row's own names, and which values were taken to make a record."""
+
+    __slots__ = "taken", "theirs"
+    theirs: dict[str, str]
+    taken: list[str]
+
+    def take(self, name: str, default: Any = None) -> Any:
+        self.taken.append(name)
+        return self.get(name, default)
+
+
+class _Match(NamedTuple):
+    names: dict[str, str]  # ours to the row's, for each column that the format reads
+    left_unread: frozenset[str]  # the row's names that the recipe sets to null
+    is_told: bool
 
 
 class ColumnNames:
@@ -30,33 +73,53 @@ class ColumnNames:
         given = {ours: theirs for ours, theirs in config.columns.items() if ours not in MESSAGE_KEYS}
         self._mapped = {ours: theirs for ours, theirs in given.items() if theirs}
         self.unread = given.keys() - self._mapped.keys()
-        telling = set(_TELLING_COLUMNS.values())
+        self._unknown_nulls = {plain_name(name) for name in self.unread if name not in COLUMNS}
         # To set `format`, or to map a format's telling column, rules out the other formats.
         self._chosen = (
-            {_TELLING_COLUMNS[config.format]} if config.format in _TELLING_COLUMNS else telling & self._mapped.keys()
+            {_TELLING_COLUMNS[config.format]} if config.format in _TELLING_COLUMNS else _TELLING & self._mapped.keys()
         )
-        self._hidden = self.unread | (telling - self._chosen if self._chosen else set())
-        if "input" in self._hidden:
-            self._hidden |= {"query", "context"}
-        self._known: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+        self._nulls = self.unread | ({"query", "context"} if "input" in self.unread else set())
+        self._hidden = self._nulls | (_TELLING - self._chosen if self._chosen else set())
+        self._known: dict[tuple[str, ...], _Match] = {}
 
-    def pairs(self, columns: tuple[str, ...]) -> list[tuple[str, str]]:
-        """Our name and the row's, for each column that the format reads."""
+    def find(self, row: Record) -> tuple[Found, Record]:
+        """Also the row, which is flattened if its `input` is a whole request to an API."""
+        match = self._matched(row)
+        names = match.names
+        if not match.is_told:
+            request = row.get(names.get("input", ""))
+            if isinstance(request, Mapping) and "messages" in request:
+                return self.find({name: value for name, value in row.items() if value is not request} | dict(request))
+            names = self._guessed(names, row, match.left_unread)
+        found = Found({ours: row[theirs] for ours, theirs in names.items() if row[theirs] is not None})
+        found.theirs, found.taken = names, []
+        return found, row
+
+    def left_unread(self, row: Record) -> frozenset[str]:
+        return self._matched(row).left_unread
+
+    def _matched(self, row: Record) -> _Match:
+        columns = tuple(row)
         if columns not in self._known:
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
             self._known[columns] = self._match(columns)
         return self._known[columns]
 
-    def _match(self, columns: tuple[str, ...]) -> list[tuple[str, str]]:
+    def _match(self, columns: tuple[str, ...]) -> _Match:
         names = self._find_mapped(columns)
-        rest = [column for column in columns if column not in names.values()]
+        nulled = {column for column in columns if plain_name(column) in self._unknown_nulls}
+        rest = [column for column in columns if column not in names.values() and column not in nulled]
         for spelling in (*COLUMNS, *COLUMN_ALIASES, "query", "context"):
             if (ours := COLUMN_ALIASES.get(spelling, spelling)) not in names and (name := find_column(rest, spelling)):
                 names[ours] = name
+        if "chosen" not in names:
+            names |= _find_pair(rest) | {ours: names[ours] for ours in self._mapped if ours in names}
         if "instruction" in (self._chosen or names.keys() - self.unread):
             self._rename_for_alpaca(names)
-        return [(ours, theirs) for ours, theirs in names.items() if ours not in self._hidden]
+        read = {ours: theirs for ours, theirs in names.items() if ours not in self._hidden}
+        nulled |= {theirs for ours, theirs in names.items() if ours in self._nulls}
+        return _Match(read, frozenset(nulled), not _TELLING.isdisjoint(read))
 
     def _find_mapped(self, columns: tuple[str, ...]) -> dict[str, str]:
         names = {}
@@ -71,3 +134,42 @@ class ColumnNames:
         for alias, ours in ALPACA_ALIASES.items():
             if alias in names and (ours not in names or (alias in self._mapped and ours not in self._mapped)):
                 names[ours] = names.pop(alias)
+
+    def _guessed(self, names: dict[str, str], row: Record, left_unread: frozenset[str]) -> dict[str, str]:
+        """For a row with no telling column: a conversation or a question under another name."""
+        columns = [name for name, value in row.items() if value is not None and name not in left_unread]
+        chosen, output = (row.get(names.get(ours, "")) for ours in ("chosen", "output"))
+        if isinstance(chosen, list) and len(chosen) > 1:  # the sides hold the prompt
+            return names
+        questions = (*_QUESTIONS, "input") if chosen is not None or isinstance(output, list) else _QUESTIONS
+        if name := _first_of([name for name in columns if _is_list_of_mappings(row[name])], _CONVERSATIONS):
+            telling = "messages"
+        elif name := _first_of(columns, questions):
+            telling = "messages" if isinstance(output, list) else "instruction"
+        if not name or telling in self._hidden:
+            return names
+        guessed = {ours: theirs for ours, theirs in names.items() if theirs != name} | {telling: name}
+        if telling == "instruction":
+            self._rename_for_alpaca(guessed)
+        for ours, spellings in _BESIDE_A_GUESS.items():
+            if ours not in guessed and (name := _first_of(columns, spellings)):
+                guessed[ours] = name
+        return {ours: theirs for ours, theirs in guessed.items() if ours not in self._hidden}
+
+
+def _find_pair(columns: list[str]) -> dict[str, str]:
+    for spellings in _PAIRS:
+        chosen, rejected = (find_column(columns, spelling) for spelling in spellings)
+        if chosen and rejected:
+            return {"chosen": chosen, "rejected": rejected}
+    return {"rejected": name} if (name := _first_of(columns, _REJECTED_ALONE)) else {}
+
+
+def _first_of(columns: list[str], spellings: Iterable[str]) -> str | None:
+    return next(filter(None, (find_column(columns, spelling) for spelling in spellings)), None)
+
+
+def _is_list_of_mappings(value: Any) -> bool:
+    if isinstance(value, str):  # a table's cell
+        return value.startswith(('[{"role"', '[{"parts"', '[{"type"'))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)

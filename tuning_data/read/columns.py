@@ -1,5 +1,6 @@
 """Finding a row's columns, however their names are cased or spaced, and reading typed values from text cells."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -37,6 +38,16 @@ def require_column(row: Mapping[str, Any], wanted: str) -> str:
     return name
 
 
+def filled(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without nulls, which a table gives each row for the keys of the others."""
+    return {key: value for key, value in mapping.items() if value is not None}
+
+
+def take(fields: dict[str, Any], *spellings: str) -> Any:
+    """Remove and return the first of these that is there. What is never taken has gone unread."""
+    return next((fields.pop(key) for key in spellings if key in fields), None)
+
+
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
@@ -70,3 +81,8 @@ def as_flag(value: Any, what: str) -> bool:
     if flag is None:
         raise BadRow(f"{what} must be true or false (or 1 or 0), not {show(value)}.")
     return flag
+
+
+def to_json(value: Any) -> str:
+    """As a chat template's `tojson` writes it."""
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -9,6 +9,7 @@ from itertools import chain, islice
 
 from tuning_data.config import COLUMN_ALIASES, COLUMNS, DatasetConfig
 from tuning_data.errors import BadRow, DataError, show
+from tuning_data.read.column_names import OTHER_SPELLINGS
 from tuning_data.read.columns import plain_name
 from tuning_data.read.files import File
 from tuning_data.read.shards import (
@@ -23,6 +24,7 @@ from tuning_data.read.shards import (
 
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 30
+_KNOWN_NAMES = (*COLUMNS, *COLUMN_ALIASES, *OTHER_SPELLINGS)
 
 
 class CsvRows:
@@ -83,7 +85,7 @@ def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
     ]
     if not candidates:
         raise DataError(f"{file.name} has no header. Add a line that names the columns.")
-    wanted = {plain_name(name) for name in (*COLUMNS, *COLUMN_ALIASES, *config.columns.values()) if name}
+    wanted = {plain_name(name) for name in (*_KNOWN_NAMES, *config.columns.values()) if name}
 
     def known(header: _Header) -> int:
         return len({plain_name(name) for name in header.names} & wanted)

@@ -7,25 +7,30 @@ from typing import Any, NamedTuple
 from tuning_data.config import DatasetConfig
 from tuning_data.config.section import listed
 from tuning_data.errors import BadRow, ConfigError, Dropped, show
-from tuning_data.read.column_names import ALPACA_ALIASES, ColumnNames
-from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, find_column, plain_name
+from tuning_data.read.column_names import ALPACA_ALIASES, ColumnNames, Found
+from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, filled, find_column, plain_name
 from tuning_data.read.handlers import Handler
 from tuning_data.read.images import gather_images
 from tuning_data.read.json_files import check_depth
-from tuning_data.read.messages import Message, MessageReader, read_tools
-from tuning_data.read.preferences import as_margin, separated
+from tuning_data.read.messages import Message, MessageReader
+from tuning_data.read.notes import PART, ROW, TEMPLATE_ARGUMENTS, Note, Notes
+from tuning_data.read.preferences import as_margin, separated, with_own_reply_chosen
 from tuning_data.read.shards import Record
-from tuning_data.store.block import RowFlag
+from tuning_data.read.tools import note_unusual_keys, read_tools
 
 _TOKEN_COLUMNS = (
     *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", "position_ids"),
 )
-# Columns that look like a part of the prompt, and that some formats have no place for.
-_BESIDE_THE_PROMPT = frozenset({"system", "prompt", "context", "query", "documents"})
+# Columns that often repeat a part of the conversation, and are then no loss.
+_REPEATS = frozenset(
+    {"system", "prompt", "context", "query", "documents", "question", "completion", "output", "answer"}
+)
+_CHAT = "the conversation"
+_JUDGED_BAD = "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`"
 
 
 # Makes one kind of record from a row's columns under our names, and the whole row. Raises `DoesNotFit` or `BadRow`.
-RecordKind = Callable[["RecordReader", Record, Record], Record]
+RecordKind = Callable[["RecordReader", Found, Record], Record]
 
 
 class DoesNotFit(Exception):
@@ -56,36 +61,39 @@ class RecordReader:
         self._config, self._stage = config, stage
         self._kind, self._kinds_by_stage = kinds_by_stage[stage], kinds_by_stage
         self._handlers, self._tokenizer, self._images = handlers, tokenizer, images
-        self._messages = MessageReader(config.roles, config.columns)
+        self._notes = Notes((name for name, theirs in config.columns.items() if not theirs), handlers)
+        self._messages = MessageReader(config.roles, config.columns, self._notes)
         self._column_names = ColumnNames(config)
 
-    def __call__(self, row: Record) -> tuple[Record, int]:
-        """The record, and the `RowFlag`s that reading found. Raises `BadRow` or `Dropped`."""
+    def __call__(self, row: Record) -> tuple[Record, list[Note]]:
+        """The record, and the notes on its row. Raises `BadRow` or `Dropped`."""
         for handler in self._handlers:
             if (handled := handler(row, self._tokenizer)) is None:
                 raise Dropped(f"handler {handler.name}")
             row = handled
-        found = {ours: row[theirs] for ours, theirs in self._column_names.pairs(tuple(row)) if row[theirs] is not None}
+        found, row = self._column_names.find(row)
         if found.get("videos") or found.get("audios"):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
-        self._messages.met_images = False
+        self._messages.met_images, self._notes.found = False, []
         try:
             record = self._kind(self, found, row)
         except DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
-        flags = self._flags(found, record) if len(found) > 1 else 0
         if self._images.has_processor or self._messages.met_images or found.get("images"):
-            record = self._with_images(record, found.get("images"))
-        return record, flags
+            record = self._with_images(record, found.take("images"))
+        if len(row) > 1:
+            self._note_unread_columns(found, row, record)
+        return record, self._notes.found
 
-    def _flags(self, found: Record, record: Record) -> int:
-        if "messages" not in record and "prompt" not in record:
-            return 0
-        beside = (found[name] for name in _BESIDE_THE_PROMPT.intersection(found))
-        texts = [text for value in beside for text in listed(value) if isinstance(text, str) and text.strip(" \n[]")]
-        flags = 0 if all(_holds(record, text.strip()) for text in texts) else RowFlag.COLUMN_UNREAD
-        is_guessed = self._kind is RecordReader.supervised and self._config.format == "auto"
-        return flags | (RowFlag.JUDGED_BAD if is_guessed and str(found.get("label")) in ("0", "0.0") else 0)
+    def _note_unread_columns(self, found: Found, row: Record, record: Record) -> None:
+        read = [found.theirs.get(ours) for ours in found.taken]
+        for name, value in row.items():
+            if name in read or not self._notes.is_worth_noting(name) or record.get(name) is value:
+                continue
+            ours = next((ours for ours, theirs in found.theirs.items() if theirs == name), plain_name(name))
+            is_repeat = ours in _REPEATS and all(_holds(record, each) for each in listed(value))
+            if not (is_repeat or name in self._column_names.left_unread(row)):
+                self._notes.unread(ROW, {name: value})
 
     def _with_images(self, record: Record, column: Any) -> Record:
         lists = [
@@ -117,7 +125,7 @@ class RecordReader:
             | ({"images": images} if images else {})
         )
 
-    def _misfit(self, found: Record, row: Record) -> str:
+    def _misfit(self, found: Found, row: Record) -> str:
         fitting = []
         for stage, kind in self._kinds_by_stage.items():
             try:
@@ -135,21 +143,23 @@ class RecordReader:
             "Change `stage`, or add or map (`columns`) what is missing."
         )
 
-    def document(self, found: Record, row: Record) -> Record:
+    def document(self, found: Found, row: Record) -> Record:
         """`text`, or `input_ids` with whatever masks go with them."""
         if "input_ids" in found:
-            return {name: as_structure(found[name], list, f"`{name}`") for name in _TOKEN_COLUMNS if name in found}
+            return {name: as_structure(found.take(name), list, f"`{name}`") for name in _TOKEN_COLUMNS if name in found}
         if "text" in found:
-            return {"text": as_text(found["text"], "`text`")}
+            return {"text": as_text(found.take("text"), "`text`")}
         raise DoesNotFit
 
-    def supervised(self, found: Record, row: Record) -> Record:
+    def supervised(self, found: Found, row: Record) -> Record:
         """`messages`; `prompt` and `completion`; `segments`; or a document."""
         if "input_ids" in found:
             return self.document(found, row)
         record = self._exchange(found)
         if record is None and "segments" in found:
-            return {"segments": [_segment(item) for item in as_structure(found["segments"], list, "`segments`")]}
+            return {
+                "segments": [self._segment(item) for item in as_structure(found.take("segments"), list, "`segments`")]
+            }
         if record is None:
             if found.keys() & {"instruction", "prompt", "chosen"}:  # its `text` would be a part taken for the whole
                 raise DoesNotFit
@@ -159,9 +169,12 @@ class RecordReader:
             raise DoesNotFit
         if "chosen" in found and not _ends_with_reply(record.get("messages", [])):
             raise DoesNotFit
+        if "label" in found and plain_name(found["label"]) in ("0", "0.0", "1", "1.0", "true", "false"):
+            is_bad = not as_flag(found.take("label"), "`label`")
+            self._notes.found += [_JUDGED_BAD] * (is_bad and self._config.format == "auto")
         return self._with_context(record, found)
 
-    def _whole_text(self, found: Record, row: Record) -> Record:
+    def _whole_text(self, found: Found, row: Record) -> Record:
         record = self.document(found, row)
         is_guessed = self._config.format == "auto" and "text" not in self._config.columns
         replies = [message.get("content") for message in self._reply_beside(found)] if is_guessed else []
@@ -172,24 +185,32 @@ class RecordReader:
             )
         return record
 
-    def reward_pair(self, found: Record, row: Record) -> Record:
+    def reward_pair(self, found: Found, row: Record) -> Record:
         """A pair, or its `chosen_ids` and `rejected_ids`; and a `margin` if the row has one."""
         if "chosen_ids" in found and "rejected_ids" in found:
-            record = {name: as_structure(found[name], list, f"`{name}`") for name in ("chosen_ids", "rejected_ids")}
+            sides = "chosen_ids", "rejected_ids"
+            record = {name: as_structure(found.take(name), list, f"`{name}`") for name in sides}
         else:
             record = self.pair(found, row)
-        return record | ({"margin": as_margin(found["margin"])} if found.get("margin", "") != "" else {})
+        return record | ({"margin": as_margin(found["margin"])} if found.take("margin", "") != "" else {})
 
-    def pair(self, found: Record, row: Record) -> Record:
+    def pair(self, found: Found, row: Record) -> Record:
         """`prompt`, `chosen` and `rejected`."""
-        if "chosen" not in found or "rejected" not in found:
+        if "rejected" not in found:
             raise DoesNotFit
-        chosen, rejected = (self._text_or_messages(found[name], f"`{name}`") for name in ("chosen", "rejected"))
-        return self._with_context(_same_kind(**separated(self._prompt(found), chosen, rejected, row)), found)
-
-    def judged(self, found: Record, row: Record) -> Record:
-        """`prompt`, `completion` and `label`; or a pair."""
         if "chosen" in found:
+            chosen, rejected = (self._side(found, name) for name in ("chosen", "rejected"))
+            record = separated(self._prompt(found), chosen, rejected, row)
+        elif exchange := self._exchange(found):
+            record = with_own_reply_chosen(exchange, self._side(found, "rejected"))
+        else:
+            raise DoesNotFit
+        self._notes.check_reply(record["chosen"])
+        return self._with_context(_same_kind(**record), found)
+
+    def judged(self, found: Found, row: Record) -> Record:
+        """`prompt`, `completion` and `label`; or a pair."""
+        if "chosen" in found or ("rejected" in found and "label" not in found):
             return self.pair(found, row)
         record = self._exchange(found) if "label" in found else None
         if record is None:
@@ -198,15 +219,15 @@ class RecordReader:
             record = {"prompt": messages[:-1], "completion": messages[-1:]}
         if isinstance(record.get("completion"), list | None) and not _ends_with_reply(record.get("completion")):
             raise BadRow("the conversation must end with the assistant's reply that `label` judges.")
-        return self._with_context(record, found) | {"label": as_flag(found["label"], "`label`")}
+        return self._with_context(record, found) | {"label": as_flag(found.take("label"), "`label`")}
 
-    def prompt_only(self, found: Record, row: Record) -> Record:
+    def prompt_only(self, found: Found, row: Record) -> Record:
         """`prompt`, with the row's other columns for the reward functions."""
         prompt = self._prompt(found)
         if prompt is None:
             raise DoesNotFit
         read = {"messages", "instruction", "input", "history", "prompt", "system", "tools", "chat_template_kwargs"}
-        used: set[str | None] = {theirs for ours, theirs in self._column_names.pairs(tuple(row)) if ours in read}
+        used: set[str | None] = {theirs for ours, theirs in found.theirs.items() if ours in read}
         used |= {find_column(row, name) for name in self._column_names.unread & {"tools", "chat_template_kwargs"}}
         extras = {name: value for name, value in row.items() if name not in used and name != "prompt"}
         check_depth(extras)
@@ -215,48 +236,55 @@ class RecordReader:
             extras.setdefault("reference", reply.get("content"))
         return self._with_context({"prompt": prompt}, found) | extras
 
-    def _exchange(self, found: Record) -> Record | None:
+    def _exchange(self, found: Found) -> Record | None:
         """`messages`, or `prompt` and `completion`, where the row has both sides."""
         if "messages" in found:
-            messages = self._messages.read(found["messages"], "the conversation")
+            is_asked = type(found["messages"]) is str and isinstance(found.get("output"), list)
+            messages = self._conversation(found) if is_asked else self._messages.read(found.take("messages"), _CHAT)
             if len(found) > 1 and not _ends_with_reply(messages):
                 messages += self._reply_beside(found)
             return {"messages": messages}
         if "instruction" in found and "output" in found:
-            answer = {"role": "assistant", "content": as_text(found["output"], "`output`")}
-            return {"messages": [*_alpaca_prompt(found), answer]}
+            self._notes.check_reply(answer := as_text(found.take("output"), "`output`"))
+            return {"messages": [*_alpaca_prompt(found), {"role": "assistant", "content": answer}]}
         if "prompt" in found and "completion" in found:
-            return _same_kind(
-                **{name: self._text_or_messages(found[name], f"`{name}`") for name in ("prompt", "completion")}
-            )
+            self._notes.check_reply(found["completion"])
+            return _same_kind(**{name: self._side(found, name) for name in ("prompt", "completion")})
         return None
 
-    def _reply_beside(self, found: Record) -> list[Message]:
+    def _reply_beside(self, found: Found) -> list[Message]:
         """A reply in a column of its own, beside `messages` or `text`."""
         for name in filter(found.__contains__, ("completion", "output")):
-            reply = self._text_or_messages(found[name], f"`{name}`")
+            reply = self._side(found, name)
             if isinstance(reply, str):
                 reply = [{"role": "assistant", "content": reply}] if reply.strip() else []
             if reply:
                 return reply
         return []
 
-    def _prompt(self, found: Record) -> Any:
+    def _prompt(self, found: Found) -> Any:
         if "prompt" in found:
-            return self._text_or_messages(found["prompt"], "`prompt`")
-        if isinstance(found.get("messages"), str) and not found["messages"].lstrip().startswith("["):
-            return [{"role": "user", "content": found["messages"]}]
+            return self._side(found, "prompt")
         if "messages" in found:
-            return self._messages.read(found["messages"], "the conversation")
+            return self._conversation(found)
         return _alpaca_prompt(found) if "instruction" in found else None
 
-    def _text_or_messages(self, value: Any, what: str) -> Any:
+    def _conversation(self, found: Found) -> list[Message]:
+        """`messages`, where that may also be a question's text."""
+        value = found.take("messages")
+        if isinstance(value, str) and not value.lstrip().startswith("["):
+            return [{"role": "user", "content": value}]
+        return self._messages.read(value, _CHAT)
+
+    def _side(self, found: Found, name: str) -> Any:
+        """A column that holds either text or messages."""
+        value, what = found.take(name), f"`{name}`"
         is_json_cell = isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"'))
         if self._config.format in ("messages", "sharegpt") and is_json_cell:
             return self._messages.read(value, what)
         return self._messages.read(value, what) if isinstance(value, list | dict) else as_text(value, what)
 
-    def _with_context(self, record: Record, found: Record) -> Record:
+    def _with_context(self, record: Record, found: Found) -> Record:
         """Add what a conversation takes from the columns beside it."""
         lead = "messages" if "messages" in record else "prompt"
         messages = record[lead]
@@ -266,22 +294,38 @@ class RecordReader:
             return record
         if not messages:
             raise BadRow("the conversation is empty, or its two sides share no prompt.")
-        system = found.get("system") or self._config.default_system
-        if system and messages[0]["role"] not in ("system", "developer"):
-            record[lead] = [{"role": "system", "content": as_text(system, "`system`")}, *messages]
+        if (found.get("system") or self._config.default_system) and messages[0]["role"] not in ("system", "developer"):
+            record[lead] = [self._system_message(found.take("system") or self._config.default_system), *messages]
         if len(found) == 1:
             return record
-        if "tools" in found and (tools := read_tools(found["tools"])):
+        if "tools" in found and (tools := read_tools(found.take("tools"))):
             record["tools"] = tools
+            note_unusual_keys(tools, self._notes)
         if found.get("chat_template_kwargs"):
-            kwargs = as_nested(found["chat_template_kwargs"], dict, "`chat_template_kwargs`")
-            record["chat_template_kwargs"] = {key: value for key, value in kwargs.items() if value is not None}
+            kwargs = as_nested(found.take("chat_template_kwargs"), dict, "`chat_template_kwargs`")
+            record["chat_template_kwargs"] = filled(kwargs)
         if isinstance(found.get("documents"), list) and found["documents"] and isinstance(found["documents"][0], dict):
-            documents = as_nested(found["documents"], list, "`documents`")
+            documents = as_nested(found.take("documents"), list, "`documents`")
             record["chat_template_kwargs"] = record.get("chat_template_kwargs", {}) | {"documents": documents}
+        if "chat_template_kwargs" in record:
+            self._notes.unread(TEMPLATE_ARGUMENTS, record["chat_template_kwargs"])
         return record
 
-    def _refuse_unused(self, found: Record, lead: str, *, takes_template: bool) -> None:
+    def _system_message(self, system: Any) -> Message:
+        """From text, from a list of parts, or from a message of any role."""
+        if not isinstance(system, list | dict):
+            return {"role": "system", "content": as_text(system, "`system`")}
+        message = {"parts": system} if isinstance(system, list) or "text" in system else system
+        return self._messages.read(message | {"role": "system"}, "`system`")[-1]
+
+    def _segment(self, item: Any) -> Record:
+        if not isinstance(item, dict) or not {"text", "label"} <= item.keys():
+            raise BadRow(f"each segment needs `text` and `label`, but one is {show(item)}.")
+        self._notes.unread(PART, {key: value for key, value in item.items() if key not in ("text", "label")})
+        text, label = as_text(item["text"], "a segment's `text`"), as_flag(item["label"], "a segment's `label`")
+        return {"text": text, "label": label}
+
+    def _refuse_unused(self, found: Found, lead: str, *, takes_template: bool) -> None:
         names = [] if takes_template else ["system", "tools"]
         if "instruction" not in found:
             is_guessed = "prompt" in found and "prompt" not in self._config.columns
@@ -293,15 +337,15 @@ class RecordReader:
             )
 
 
-def _alpaca_prompt(found: Record) -> list[Message]:
+def _alpaca_prompt(found: Found) -> list[Message]:
     messages = []
-    for pair in as_structure(found.get("history", []), list, "`history`"):
+    for pair in as_structure(found.take("history", []), list, "`history`"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise BadRow(f"`history` must hold pairs of a question and its answer, not {show(pair)}.")
         messages += [
             {"role": role, "content": as_text(text, "`history`")} for role, text in zip(("user", "assistant"), pair)
         ]
-    texts = (as_text(found.get(name, ""), f"`{name}`") for name in ("instruction", "input"))
+    texts = (as_text(found.take(name, ""), f"`{name}`") for name in ("instruction", "input"))
     return [*messages, {"role": "user", "content": "\n".join(filter(None, texts))}]
 
 
@@ -316,12 +360,11 @@ def _same_kind(**fields: Any) -> Record:
     }
 
 
-def _holds(value: Any, text: str) -> bool:
+def _holds(value: Any, part: Any) -> bool:
     if isinstance(value, str):
-        return text in value
-    return isinstance(value, dict | list) and any(
-        _holds(item, text) for item in (value.values() if isinstance(value, dict) else value)
-    )
+        return isinstance(part, str) and part.strip() in value
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value == part or any(_holds(item, part) for item in items)
 
 
 def _is_judgement(label: Any, row: Record) -> bool:
@@ -331,9 +374,3 @@ def _is_judgement(label: Any, row: Record) -> bool:
 
 def _ends_with_reply(messages: Any) -> bool:
     return isinstance(messages, list) and bool(messages) and messages[-1]["role"] == "assistant"
-
-
-def _segment(item: Any) -> Record:
-    if not isinstance(item, dict) or not {"text", "label"} <= item.keys():
-        raise BadRow(f"each segment needs `text` and `label`, but one is {show(item)}.")
-    return {"text": as_text(item["text"], "a segment's `text`"), "label": as_flag(item["label"], "a segment's `label`")}

@@ -79,6 +79,13 @@ class Handler:
     def is_stored_as(self, stored: str) -> bool:
         return any(stored == self.digest(version) for version in reversed(VERSIONS))
 
+    def mentions(self) -> str:
+        """Its arguments and the constants in its code, which is where it names the keys that it reads."""
+        is_ours = getattr(self.function, "__module__", None) == __name__
+        code = None if is_ours else getattr(self.function, "__code__", None)
+        constants = [each for each in code.co_consts if each != self.function.__doc__] if code else []
+        return " ".join(map(str, [*self.arguments.values(), *constants]))
+
     def __call__(self, row: Record, tokenizer: Any) -> Record | None:
         try:
             result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))

@@ -47,6 +47,12 @@ def gather_images(messages: list[Message], column: Any, media_dir: str | None) -
     return gathered, [_reference(source, media_dir) for source in sources]
 
 
+def images_of(kept: list[int], messages: list[Message], references: list[str]) -> list[str]:
+    """Those of some of the messages that `gather_images` gave."""
+    owners = (at for at, each in enumerate(messages) for part in _parts(each.get("content")) if "text" not in part)
+    return [reference for at, reference in zip(owners, references) if at in kept]
+
+
 def _parts(content: Any) -> list[dict[str, Any]]:
     parts = []
     for part in [{"text": content}] if isinstance(content, str) else content or ():

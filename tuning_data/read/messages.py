@@ -1,66 +1,75 @@
-"""Conversations in OpenAI's and ShareGPT's spellings, to one spelling.
+"""Conversations in any provider's or tool's spelling, to one spelling: that of OpenAI's chat API.
 
 A message has `role`, and may have `content` (text, or parts), `reasoning_content`, `tool_calls` (arguments as a
-mapping) and `train`. Other keys pass through to the template.
+mapping), `tool_call_id` and `train`. A reply whose calls are text already has `CALLS_AS_TEXT` in place of `tool_calls`.
+Other keys pass through to the template.
 """
 
-import json
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tuning_data.config import MESSAGE_KEYS
 from tuning_data.config.dataset import ROLES
 from tuning_data.errors import BadRow, show
-from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, plain_name
-from tuning_data.read.json_files import check_depth, parse_json
+from tuning_data.read.columns import as_flag, as_structure, as_text, plain_name, take
+from tuning_data.read.json_files import check_depth
+from tuning_data.read.notes import Notes
+from tuning_data.read.parts import TRAIN_KEYS, Content, kind_of, read_parts, result_content
+from tuning_data.read.tools import read_calls
 
 Message = dict[str, Any]
+
+CALLS_AS_TEXT = "function_calls"
+TOOLS_IN_MESSAGE = "tools", "functions"
 
 _ROLES = {
     **{role: role for role in ROLES},
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    "tool_call": "function_call",
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "environment"), "tool"),
 }
+_ROLES_OF_ITEMS = {"call": "assistant", "reasoning": "assistant", "result": "tool"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-_OWN_KEYS = {"role", "content", "tool_calls", "function_call", "train", "weight", *_REASONING_KEYS}
-_SPELLINGS = {"reasoning_content": _REASONING_KEYS, "train": ("train", "weight")}
+_OWN_KEYS = {"role", "content", "parts", "tool_calls", "function_call", *TRAIN_KEYS, *_REASONING_KEYS}
+_SPELLINGS = {"reasoning_content": _REASONING_KEYS, "train": TRAIN_KEYS}
 _THINKING_BLOCK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
 class MessageReader:
     """Reads a conversation in any spelling that we know, and gives messages with OpenAI's roles and keys."""
 
-    def __init__(self, roles: Mapping[str, str], columns: Mapping[str, str | None]) -> None:
+    def __init__(self, roles: Mapping[str, str], columns: Mapping[str, str | None], notes: Notes) -> None:
         self._roles = _ROLES | {plain_name(theirs): ours for theirs, ours in roles.items()}
         self._plain_roles = {theirs: ours for theirs, ours in self._roles.items() if ours != "function_call"}
+        self._notes = notes
         self.met_images = False  # saves a second look at every message of every row
         self._keys = {"from": "role", "value": "content"}
         self._keys |= {plain_name(columns[ours]): ours for ours in MESSAGE_KEYS if columns.get(ours)}
-        unread = (ours for ours in _SPELLINGS if ours in columns and not columns[ours])
-        self._unread = {spelling for ours in unread for spelling in _SPELLINGS[ours]}
+        nulls = {plain_name(name) for name, theirs in columns.items() if not theirs} - {"role", "content"}
+        self._unread = {spelling for name in nulls for spelling in _SPELLINGS.get(name, [name])}
 
     def read(self, value: Any, what: str) -> list[Message]:
         if type(value) is not list:
             value = [value] if isinstance(value, Mapping) else as_structure(value, list, what)
-        messages = []
-        for message in value:
+        messages: list[Message] = []
+        is_plain, awaits_reply = True, False
+        for number, raw in enumerate(value, 1):
             try:  # nearly every message is two keys in one of the two spellings
-                role, content = (
-                    (message["role"], message["content"]) if "role" in message else (message["from"], message["value"])
-                )
-                if len(message) == 2 and type(content) is str:
+                role, content = (raw["role"], raw["content"]) if "role" in raw else (raw["from"], raw["value"])
+                if len(raw) == 2 and type(content) is str and content and not (awaits_reply or content.isspace()):
                     messages.append({"role": self._plain_roles[role], "content": content})
                     continue
             except (KeyError, TypeError):
                 pass
-            messages.append(self._message(message, f"message {len(messages) + 1} of {what}"))
-        return messages
+            for message in self._messages(raw, place := f"message {number} of {what}"):
+                _append(messages, message, place)
+            is_plain, awaits_reply = False, _awaits_reply(messages[-1])
+        return messages if is_plain else [each for message in messages if (each := self._finished(message))]
 
-    def _message(self, raw: Any, what: str) -> Message:
+    def _messages(self, raw: Any, what: str) -> Iterator[Message]:
         if not isinstance(raw, dict | Mapping):
             raise BadRow(f"{what} must have a role and content, but is {show(raw)}.")
         check_depth(raw)
@@ -70,100 +79,155 @@ class MessageReader:
             name = self._keys.get(name, name)
             if value is not None and name not in self._unread:
                 fields[name if name in _OWN_KEYS else key] = value
-        if fields.get("refusal") and not fields.get("content"):
-            fields["content"] = fields.pop("refusal")
-        if "role" not in fields:
+        if "role" in fields:
+            yield from self._with_role(fields, what)
+        elif "parts" in fields:  # Gemini's first speaker may go unnamed
+            yield from self._with_role(fields | {"role": "user"}, what)
+        elif role := _ROLES_OF_ITEMS.get(kind_of(raw) or ""):  # a Responses item is a message of one part
+            flags = {key: fields[key] for key in TRAIN_KEYS if key in fields}
+            item = {key: value for key, value in raw.items() if key not in flags}
+            yield from self._with_role({"role": role, "parts": [item], **flags}, what)
+        elif len(fields) > 1 and all(plain_name(key) in self._roles for key in fields):  # {"human": ..., "gpt": ...}
+            for speaker, content in fields.items():
+                yield from self._with_role({"role": speaker, "content": content}, what)
+        else:
             raise BadRow(
                 f"{what} has no role; its keys are {show(list(raw))}. "
                 "Map them with `columns: {role: ..., content: ...}`."
             )
-        role = self._roles.get(plain_name(fields["role"]))
+
+    def _with_role(self, fields: dict[str, Any], what: str) -> Iterator[Message]:
+        """One message, after those of any results that it holds."""
+        keys, spelt_role = list(fields), fields.pop("role")
+        role = self._roles.get(plain_name(spelt_role))
         if role is None:
             raise BadRow(
-                f"{what} has the unknown role {show(fields['role'])}. "
-                f"Map it with `roles: {{{show(fields['role'])}: user}}` (or system, assistant, tool)."
+                f"{what} has the unknown role {show(spelt_role)}. "
+                f"Map it with `roles: {{{show(spelt_role)}: user}}` (or system, assistant, tool)."
             )
-        message = {"role": role} | {key: value for key, value in fields.items() if key not in _OWN_KEYS}
+        if fields.get("type") == "message":
+            del fields["type"]
+        if fields.get("refusal") and not fields.get("content"):
+            fields["content"] = fields.pop("refusal")
+        content, own = self._content(fields, role, what)
+        role = "assistant" if role == "function_call" else role
+        if reasoning := _take_reasoning(fields, what) or "".join(content.thoughts):
+            own["reasoning_content"] = reasoning
+        if calls := content.calls + self._take_calls(fields, what):
+            own["tool_calls"] = calls
+        train = _take_train(fields, role, what)
+        self._note_rest(fields, role)
+        yield from (result | train for result in content.results)
+        message = {"role": role} | {key: value for key, value in fields.items() if key not in _OWN_KEYS} | own | train
+        if role == "assistant" and "content" not in own and (content.calls or content.thoughts):
+            yield _Piece(message)
+        elif "content" in own or has_calls(message):
+            yield message
+        elif not content.results:
+            raise BadRow(f"{what} has neither content nor a tool call; its keys are {show(keys)}.")
+
+    def _content(self, fields: dict[str, Any], role: str, what: str) -> tuple[Content, Message]:
+        """All that it holds, and the message's `content` if it has any."""
+        has_parts = "content" not in fields and "parts" in fields
+        value = take(fields, "content", "parts")
         if role == "function_call":
-            message |= _sharegpt_call(fields.get("content"), what)
-        elif "content" in fields:
-            message |= _content(fields["content"], role, what)
-            self.met_images |= isinstance(message["content"], list) and any(
-                "text" not in part for part in message["content"]
-            )
-        if reasoning := next((fields[key] for key in _REASONING_KEYS if fields.get(key)), None):
-            message["reasoning_content"] = as_text(reasoning, f"the reasoning of {what}")
-        if calls := _tool_calls(fields.get("tool_calls") or fields.get("function_call") or [], what):
-            message["tool_calls"] = calls
-        if "train" in fields or "weight" in fields:
-            message["train"] = as_flag(fields.get("train", fields.get("weight")), f"`train` or `weight` of {what}")
-        if "content" not in message and "tool_calls" not in message:
-            raise BadRow(f"{what} has neither content nor a tool call; its keys are {show(list(raw))}.")
+            block = _THINKING_BLOCK.fullmatch(value) if isinstance(value, str) else None
+            calls = read_calls(block[2] if block else value, what, self._notes)
+            return Content(thoughts=[block[1].strip("\n")] if block else [], calls=calls), {}
+        if value is None:
+            return Content(), {}
+        if has_parts and not isinstance(value, list):
+            value = [value]
+        kinds = {kind_of(part) for part in value} if isinstance(value, list) else None
+        if role == "tool" and not has_parts and kinds != {"result"}:
+            return Content(), {"content": result_content(value, what, self._notes)}
+        if not (has_parts or (isinstance(value, list) and all(isinstance(part, Mapping) for part in value))):
+            return Content(), {"content": as_text(value, f"the content of {what}")}
+        content = read_parts(value, what, self._notes)
+        if content.calls and role != "assistant":
+            raise BadRow(f"{what} holds a tool call, but its role is {role}. Only the assistant makes calls.")
+        return content, {"content": content.text_or_parts} if content.shown or not value else {}
+
+    def _take_calls(self, fields: dict[str, Any], what: str) -> list[dict[str, Any]]:
+        if not (isinstance(fields.get(CALLS_AS_TEXT), str) and fields[CALLS_AS_TEXT].strip()):
+            listed = fields.pop(CALLS_AS_TEXT, None)
+            fields.setdefault("tool_calls", listed)
+        spelt = next((fields.pop(key) for key in ("tool_calls", "function_call") if fields.get(key)), None)
+        return read_calls(spelt, what, self._notes) if spelt else []
+
+    def _note_rest(self, fields: dict[str, Any], role: str) -> None:
+        read = (CALLS_AS_TEXT,) if role == "assistant" else ("name",) if role == "tool" else TOOLS_IN_MESSAGE
+        self._notes.unread(role, {key: value for key, value in fields.items() if key not in read})
+
+    def _finished(self, message: Message) -> Message | None:
+        """None for reasoning that came without its text, and that no reply follows."""
+        if isinstance(message, _Piece):
+            if _awaits_reply(message) and "reasoning_content" not in message:
+                return None
+            message = message | ({"content": ""} if _awaits_reply(message) else {})
+        if isinstance(content := message.get("content"), list):
+            self.met_images |= any("text" not in part for part in content)
+        elif message["role"] == "assistant" and message.get("train", True) and not has_calls(message):
+            self._notes.check_reply(content)
         return message
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    return _tools_in_text(value) if isinstance(value, str) and len(value) < 50_000 else _tools(value)
+def has_calls(message: Message) -> bool:
+    return "tool_calls" in message or CALLS_AS_TEXT in message
 
 
-def _tools(value: Any) -> list[dict[str, Any]]:
-    tools = [as_nested(tool, dict, "a tool") for tool in as_structure(value, list, "`tools`")]
-    return [
-        {"type": "function", "function": tool} if "name" in tool and "function" not in tool else tool for tool in tools
-    ]
+class _Piece(dict[str, Any]):
+    """Calls or reasoning that a source stores as a message of their own, though they are part of a reply."""
 
 
-_tools_in_text = lru_cache(maxsize=256)(_tools)  # many rows offer the same tools
+def _awaits_reply(message: Message) -> bool:
+    return isinstance(message, _Piece) and not has_calls(message)
 
 
-def _content(value: Any, role: str, what: str) -> Message:
-    is_parts = isinstance(value, list) and all(isinstance(part, Mapping) and "type" in part for part in value)
-    if role == "tool" and not isinstance(value, str) and not (is_parts and all("text" in part for part in value)):
-        return {"content": to_json(value)}
-    if not is_parts:
-        return {"content": as_text(value, f"the content of {what}")}
-    parts, thoughts = [], []
-    for part in value:
-        if part.get("train") is not None or part.get("weight") is not None:
-            raise BadRow(f"a part of {what} has `train` or `weight`. Flag whole messages, or use `format: segments`.")
-        if part["type"] in ("text", "input_text", "output_text"):
-            parts.append({"type": "text", "text": as_text(part.get("text"), f"a text part of {what}")})
-        elif part["type"] in ("thinking", "reasoning"):
-            thoughts.append(as_text(part.get(part["type"]) or part.get("text"), f"the reasoning of {what}"))
-        elif part["type"] in ("image", "image_url"):
-            parts.append({key: item for key, item in part.items() if item is not None})
-        else:
-            raise BadRow(f"{what} has a part of type {show(part['type'])}. Only text and images can be trained on.")
-    is_one_text = len(parts) <= 1 and all(part["type"] == "text" for part in parts)
-    content = "".join(part["text"] for part in parts) if is_one_text else parts
-    return {"content": content} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})
+def _append(messages: list[Message], message: Message, what: str) -> None:
+    """Pieces join the reply before them, and a reply joins the reasoning before it."""
+    last = messages[-1] if messages else {}
+    awaits_reply = _awaits_reply(last)
+    if not (last.get("role") == message["role"] == "assistant" and (isinstance(message, _Piece) or awaits_reply)):
+        messages.append(message)
+        return
+    # Of several calls, the first speaks for all.
+    flags = last.get("train"), message.get("train", last.get("train") if "content" not in last else None)
+    if (flags[0] is False) != (flags[1] is False) and not (awaits_reply and flags[0] is None):
+        raise BadRow(
+            f"{what} is one reply with the message before it, but only one of them is trained. Flag both alike."
+        )
+    joined = last | message
+    if "reasoning_content" in last and "reasoning_content" in message:
+        joined["reasoning_content"] = f"{last['reasoning_content']}\n\n{message['reasoning_content']}"
+    if "tool_calls" in last and "tool_calls" in message:
+        joined["tool_calls"] = last["tool_calls"] + message["tool_calls"]
+    messages[-1] = joined if "content" in joined else _Piece(joined)
 
 
-def _sharegpt_call(value: Any, what: str) -> Message:
-    message: Message = {"role": "assistant"}
-    if isinstance(value, str) and (block := _THINKING_BLOCK.fullmatch(value)):
-        message["reasoning_content"], value = block[1].strip("\n"), block[2]
-    return message | {"tool_calls": _tool_calls(value, what)}
+def _take_reasoning(fields: dict[str, Any], what: str) -> str:
+    """Some servers send it under two names."""
+    reasoning = next((fields[key] for key in _REASONING_KEYS if fields.get(key)), "")
+    for key in _REASONING_KEYS:
+        if fields.get(key) == reasoning:
+            del fields[key]
+    return as_text(reasoning, f"the reasoning of {what}")
 
 
-def _tool_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    value = parse_json(value, f"the tool call of {what}") if isinstance(value, str) else value
-    return [_tool_call(call, what) for call in (value if isinstance(value, list) else [value])]
-
-
-def _tool_call(call: Any, what: str) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise BadRow(f"a tool call of {what} needs a `name` and `arguments`, but is {show(call)}.")
-    spelt = [key for key, value in function.items() if key not in ("name", "id", "type", "index") and value is not None]
-    if spelt and not set(spelt) & set(_ARGUMENT_KEYS):
-        raise BadRow(f"a tool call of {what} has {show(spelt)} and no `arguments`. Rename the key.")
-    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
-    arguments = as_nested(arguments, dict, f"the arguments of a tool call of {what}")
-    identity = {"id": call["id"]} if call.get("id") is not None else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def to_json(value: Any) -> str:
-    """As a chat template's `tojson` writes it."""
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _take_train(fields: dict[str, Any], role: str, what: str) -> Message:
+    spelt = [key for key in TRAIN_KEYS if key in fields]
+    if not spelt:
+        return {}
+    key, value = spelt[0], fields[spelt[0]]
+    try:
+        train = as_flag(value, f"`{key}` of {what}")
+    except BadRow as error:
+        raise BadRow(
+            f"{error} A message is trained or not. To ignore the key, set `columns: {{train: null}}`."
+        ) from None
+    if role != "assistant" and key in ("loss", "loss_scale") and train:
+        return {}  # ms-swift heeds these on replies only, so it is left unread
+    for key_that_agrees in (each for each in spelt if fields[each] == value):
+        del fields[key_that_agrees]
+    # LLaMA-Factory gives every other role's message a weight of 0, which asks for nothing.
+    return {"train": train} if train or role == "assistant" or key in ("train", "weight") else {}

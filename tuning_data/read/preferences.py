@@ -32,6 +32,17 @@ def separated(prompt: Any, chosen: Any, rejected: Any, row: Record) -> Record:
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
+def with_own_reply_chosen(exchange: Record, rejected: Any) -> Record:
+    """For a row with no `chosen`. `rejected` stands for all after the last question, or is a whole conversation."""
+    if "prompt" in exchange:
+        return {"prompt": exchange["prompt"], "chosen": exchange["completion"], "rejected": rejected}
+    messages = exchange["messages"]
+    if isinstance(rejected, list) and rejected and rejected[0]["role"] != "assistant":
+        return separated(None, messages, rejected, {})
+    start = max((at + 1 for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+    return {"prompt": messages[:start], "chosen": messages[start:], "rejected": rejected}
+
+
 def _shared_start(chosen: Any, rejected: Any) -> int:
     """The length of an implicit prompt. It leaves each side a reply, and ends text before a word's space."""
     if isinstance(chosen, str):

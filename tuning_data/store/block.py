@@ -1,7 +1,7 @@
 """The token block: the uncut tokens of many sequences, and which of them are trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -48,9 +48,8 @@ class RowFlag:
     NO_END_TOKEN = 8
     TOOLS_NOT_SHOWN = 16
     REASONING_MOVED = 32
-    COLUMN_UNREAD = 64
-    JUDGED_BAD = 128
-    REPLIES_MERGED = 256  # of its rows for each reply, some became one
+    SPLIT = 64  # by `overflow: split`
+    REPLIES_MERGED = 128  # of its rows for each reply, some became one
 
 
 class Rejection(msgspec.Struct, array_like=True):
@@ -72,4 +71,5 @@ class EncodedShard:
     row_keys: np.ndarray  # equal for rows of equal content
     row_flags: np.ndarray
     rejections: list[Rejection]
+    notes: dict[str, list[int]] = field(default_factory=dict)  # for the report, with the rows that each is about
     line_breaks: int = 0  # in the shard's bytes, which tells on what line the next shard starts

@@ -20,7 +20,7 @@ from tuning_data.store.disk import map_file, write_whole, writing
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 
 SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"
@@ -81,6 +81,7 @@ def serialize(shard: EncodedShard) -> bytes:
         "row_keys": shard.row_keys,
         "row_flags": shard.row_flags,
         "rejections": np.frombuffer(msgspec.json.encode(shard.rejections), np.uint8),
+        "notes": np.frombuffer(msgspec.json.encode(shard.notes), np.uint8),
         "line_breaks": np.array([shard.line_breaks]),
     }
     batch = pa.record_batch(
@@ -111,5 +112,6 @@ def read_shard(path: Path) -> EncodedShard:
         arrays["row_keys"],
         arrays["row_flags"],
         msgspec.json.decode(arrays["rejections"].data, type=list[Rejection]),
+        msgspec.json.decode(arrays["notes"].data),
         int(arrays["line_breaks"][0]),
     )

@@ -21,13 +21,14 @@ class PromptEncoder(ReplyEncoder):
     def encode(self, record: Record) -> Examples:
         if not record["prompt"]:
             raise Dropped("empty prompt")
-        name = next((name for name in ("tools", "chat_template_kwargs") if name in record), None)
+        served = self._for_trainer(record)
+        name = "tools" if "tools" in served else "chat_template_kwargs" if "chat_template_kwargs" in record else None
         if name and isinstance(record["prompt"], list):
             raise BadRow(
                 f"GRPO and RLOO do not show a row's `{name}` to the chat template. "
                 f"Give that to the trainer, and set `columns: {{{name}: null}}`."
             )
-        examples = Examples([], [record | self._for_trainer(record)])
+        examples = Examples([], [record | served])
         if isinstance(record["prompt"], str):
             examples.sequences.append(Text(record["prompt"], opened=True))
             return examples

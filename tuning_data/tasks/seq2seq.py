@@ -10,12 +10,15 @@ from tuning_data.encode.tokenizer.texts import Tokens
 from tuning_data.errors import BadRow
 from tuning_data.plan.pieces import Plan
 from tuning_data.read.formats import RecordReader
+from tuning_data.read.messages import CALLS_AS_TEXT, TOOLS_IN_MESSAGE
 from tuning_data.read.shards import Record
 from tuning_data.store.block import IGNORE
 from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import TokenStore
 from tuning_data.tasks.columns import PairRows
 from tuning_data.tasks.task import Task
+
+_OF_AGENTS = {"reasoning_content", "tool_calls", "tool_call_id", CALLS_AS_TEXT, *TOOLS_IN_MESSAGE}
 
 
 class SourceAndTargetEncoder(DatasetEncoder):
@@ -47,7 +50,7 @@ class SourceAndTargetEncoder(DatasetEncoder):
     def _exchanges(self, record: Record) -> list[tuple[str, str]]:
         history = record.get("prompt", [])
         messages = history + record.get("completion", record.get("messages"))
-        if "tools" in record or any(message.keys() - {"role", "content", "train", "name"} for message in messages):
+        if "tools" in record or any(message.keys() & _OF_AGENTS for message in messages):
             raise BadRow("tools and reasoning cannot be given to an encoder-decoder model. Remove them with a handler.")
         texts = [
             each if isinstance(each, str) else "".join(part["text"] for part in each)

@@ -1,10 +1,13 @@
 """Stage sft for a decoder-only model: conversations, completions and formatted text, with their replies trained."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 from tuning_data.encode.chat.encoder import Rendered
 from tuning_data.encode.chat.merging import merged
+from tuning_data.encode.chat.splitting import Excerpt, Splitter
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.formatted_text import from_markers, from_segments
 from tuning_data.encode.images import expand_images
@@ -13,6 +16,7 @@ from tuning_data.errors import BadRow, ConfigError
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import Packing
 from tuning_data.read.formats import RecordReader
+from tuning_data.read.images import images_of
 from tuning_data.read.messages import Message
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
@@ -20,6 +24,8 @@ from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import TokenStore
 from tuning_data.tasks.columns import ImageRows
 from tuning_data.tasks.pt import DocumentEncoder, Pretraining
+
+_REPLY_TOO_LONG = "replies not trained, since each is longer than `max_length` with its question alone; raise that"
 
 
 class SupervisedEncoder(DocumentEncoder):
@@ -62,13 +68,33 @@ class SupervisedEncoder(DocumentEncoder):
             trained = [index for index in trained if index >= first_trained]
         if train_on == "last":
             trained = trained[-1:]
-        rows = self.chats.render(messages, record, trained)
-        for row in rows if train_on == "all" else ():
-            self._train_everything(row, messages)
         examples = Examples([])
+        rows = self._rows(messages, record, trained, examples)
+        if limit := self._config.split_length:
+            for row in rows:
+                self._add_split(row, messages, record, limit, examples)
+        else:
+            self._add(rows, record, examples)
+        return examples
+
+    def _rows(
+        self,
+        messages: list[Message],
+        record: Record,
+        trained: list[int],
+        examples: Examples,
+        following: Sequence[Message] = (),
+    ) -> list[Rendered]:
+        """One, unless the template drops earlier reasoning. `examples` is flagged if so."""
+        rows = self.chats.render(messages, record, trained, following)
+        for row in rows if self._config.train_on == "all" else ():
+            self._train_everything(row, messages)
         if (replies := len(rows)) > 1:
             rows = merged(rows, self._reference) if self.merges_rows else rows
             examples.flags = RowFlag.ROW_PER_REPLY if len(rows) == replies else RowFlag.REPLIES_MERGED
+        return rows
+
+    def _add(self, rows: list[Rendered], record: Record, examples: Examples) -> None:
         for row in rows:
             if "images" in record:
                 served = expand_images(
@@ -76,7 +102,36 @@ class SupervisedEncoder(DocumentEncoder):
                 )
                 examples.extras = [*examples.extras, served]
             examples.sequences.append(self._sequence(row, examples))
-        return examples
+
+    def _add_split(
+        self, row: Rendered, messages: list[Message], record: Record, limit: int, examples: Examples
+    ) -> None:
+        """The row if it fits, and else excerpts that train its replies. The plan drops any that is still too long."""
+
+        def examples_of(excerpt: Excerpt) -> Examples:
+            own, following = Examples([]), messages[excerpt.messages[-1] + 1 :][:1]
+            images = {"images": images_of(excerpt.messages, messages, record["images"])} if "images" in record else {}
+            trained = [bisect_left(excerpt.messages, index) for index in excerpt.trained]
+            rows = self._rows([messages[index] for index in excerpt.messages], record, trained, Examples([]), following)
+            self._add(rows, record | images, own)
+            return own
+
+        parts = [Examples([])]
+        self._add([row], record, parts[0])
+        is_short = len(row.text.encode()) < limit // 2  # no tokenizer makes two tokens of every byte
+        if row.trained and not is_short and self._longest(parts[0]) > limit:
+            splitter = Splitter(messages, limit, lambda excerpt: self._longest(examples_of(excerpt)))
+            parts = list(map(examples_of, splitter.excerpts(list(row.trained))))
+            too_long = sum(self._longest(part) > limit for part in parts)
+            examples.notes = [*examples.notes, *[_REPLY_TOO_LONG] * too_long]
+            examples.flags |= RowFlag.SPLIT
+        for part in parts:
+            examples.sequences += part.sequences
+            examples.extras = [*examples.extras, *part.extras]
+            examples.flags |= part.flags
+
+    def _longest(self, examples: Examples) -> int:
+        return max(map(self._texts.length, examples.sequences))
 
     def _train_everything(self, row: Rendered, messages: list[Message]) -> None:
         """Spans still break after each reply, since that is where a long row is cut."""

@@ -13,6 +13,7 @@ from tuning_data.encode.examples import RecordEncoder
 from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncoder
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, Dropped
+from tuning_data.read.notes import Note
 from tuning_data.read.shards import Record, Shard
 from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, Rejection, RowFlag
@@ -30,7 +31,7 @@ class ShardEncoder:
     A row that a step refuses is noted as a `Rejection`, and the others go on.
     """
 
-    read: Callable[[Record], tuple[Record, int]]
+    read: Callable[[Record], tuple[Record, list[Note]]]
     examples: RecordEncoder
     texts: TextEncoder | SentencePieceEncoder
 
@@ -49,11 +50,12 @@ class ShardEncoder:
         sequences: list[Text | Tokens] = []
         extras: dict[int, bytes] = {}
         rejections = []
+        notes: dict[str, list[int]] = {}
         read, parse = self.read, shard.codec.parse
         encoder.start_shard()
         for row, (_, raw) in enumerate(raw_rows):
             try:
-                record, flags_of_reading = read(parse(raw))
+                record, notes_of_reading = read(parse(raw))
                 keys[row] = xxhash.xxh3_64_intdigest(_json(encoder.identity(record)))
                 if wanted and not wanted(keys[row]):
                     continue
@@ -69,7 +71,13 @@ class ShardEncoder:
                 rejections.append(Rejection(row, BAD_ROW, message))
             else:
                 sequences += examples.sequences
-                counts[row], flags[row] = len(examples.sequences), examples.flags | flags_of_reading
+                counts[row], flags[row] = len(examples.sequences), examples.flags
+                if notes_of_reading or examples.notes:
+                    unread = (
+                        str(note) for note in notes_of_reading if isinstance(note, str) or not encoder.reads(note)
+                    )
+                    for note in (*dict.fromkeys(unread), *examples.notes):
+                        notes.setdefault(note, []).append(row)
         example_rows = np.repeat(np.arange(len(raw_rows), dtype=np.int32), np.array(counts, int) // sides)
         sizes = np.zeros(len(example_rows), np.int64)
         sizes[list(extras)] = list(map(len, extras.values()))
@@ -81,6 +89,7 @@ class ShardEncoder:
             row_keys=np.array(keys, np.uint64),
             row_flags=np.array(flags, RowFlag.DTYPE),
             rejections=rejections,
+            notes=notes,
         )
 
 

@@ -9,15 +9,17 @@ from typing import Any
 import msgspec
 
 from tuning_data.config import DatasetConfig
+from tuning_data.encode.chat.other_keys import OtherKeys
 from tuning_data.encode.chat.quirks import TemplateQuirks, say, without_reasoning
 from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.encode.chat.replies import ReplyFinder, ReplyMap, cannot_locate
 from tuning_data.encode.chat.skeleton import Outliner, Skeleton, Slot
 from tuning_data.encode.chat.stencil import Span
+from tuning_data.encode.chat.tool_results import ToolResults
 from tuning_data.encode.chat.turns import Turns
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import BadRow, show
-from tuning_data.read.messages import Message
+from tuning_data.read.messages import CALLS_AS_TEXT, Message, has_calls
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
 
@@ -32,6 +34,7 @@ class Rendered(msgspec.Struct, gc=False):
     spans: list[int]
     typed: Sequence[int]
     flags: int
+    trained: Sequence[int] = ()  # the messages that `spans` are of
     is_prefix: bool = False
 
 
@@ -48,43 +51,69 @@ class ChatEncoder:
         self.renderer = Renderer(reference.tokenizer, template, config.chat_template_kwargs)
         self.quirks = TemplateQuirks(self.renderer, image_token)
         self.turns = Turns(self.renderer, self.quirks, reference.added_tokens, reference.tokenizer.eos_token)
-        self._finder = ReplyFinder(self.renderer, self.quirks, self.turns)
+        self._finder = ReplyFinder(self.renderer, self.quirks, self.turns, answers_only=config.reasoning == "context")
+        self.other_keys = OtherKeys(self.renderer, self.quirks)
+        self._results = ToolResults(self.renderer, self.quirks)
         self._outliner = self._outliner_with(frozenset())
         self._reply_maps: dict[Hashable, ReplyMap] = {}
-        self._drops_reasoning = config.reasoning == "drop"
+        self._reasoning = config.reasoning
 
-    def render(self, messages: list[Message], record: Record, trained: list[int]) -> list[Rendered]:
-        """One text; or one for each trained reply, if the template drops part of a reply once it is history."""
-        chat, reply_map = self._with_reply_map(messages, record, False)
+    def render(
+        self, messages: list[Message], record: Record, trained: list[int], following: Sequence[Message] = ()
+    ) -> list[Rendered]:
+        """One text; or one for each trained reply, if the template drops part of a reply once it is history.
+
+        `following` is the next message, where these are cut from a longer conversation.
+        """
+        chat, reply_map, flags = self._with_reply_map(messages, record, False)
         if reply_map.lost:
             in_history = [
                 slot.kind for slot in reply_map.lost if slot.message in trained and slot.message < len(messages) - 1
             ]
             if in_history and (self.quirks.renders_calls or "tool call" not in in_history):
-                rows = [self.render_whole(messages[: index + 1], record, [index]) for index in trained]
-                return [msgspec.structs.replace(row, is_prefix=True) for row in rows]
-        return [self._located(chat, reply_map, trained, False, chat.messages is not messages)]
+                return [self._prefix([*messages, *following], index, record) for index in trained]
+        row = self._located(chat, reply_map, trained, False, flags)
+        return [self._with_opener(row, reply_map, [*messages, *following], record) if following else row]
 
     def render_whole(
         self, messages: list[Message], record: Record, trained: list[int], *, prompt: bool = False
     ) -> Rendered:
-        chat, reply_map = self._with_reply_map(messages, record, prompt)
-        return self._located(chat, reply_map, trained, prompt, chat.messages is not messages)
+        chat, reply_map, flags = self._with_reply_map(messages, record, prompt)
+        return self._located(chat, reply_map, trained, prompt, flags)
 
     def as_served(self, messages: list[Message], record: Record) -> Chat:
         """For a trainer that applies the template itself."""
-        return self._chat(self.quirks.adapt(self._restated(messages)), record)
+        chat, _ = self._restated(self._chat(messages, record))
+        return chat.with_messages(self.quirks.adapt(chat.messages))
 
-    def _with_reply_map(self, messages: list[Message], record: Record, prompt: bool) -> tuple[Chat, ReplyMap]:
+    def _prefix(self, messages: list[Message], index: int, record: Record) -> Rendered:
+        """A row that ends with one of the messages, and trains only that."""
+        chat, reply_map, flags = self._with_reply_map(messages[: index + 1], record, False)
+        row = self._located(chat, reply_map, [index], False, flags)
+        row.is_prefix = True
+        return self._with_opener(row, reply_map, messages[: index + 2], record) if messages[index + 1 :] else row
+
+    def _with_opener(self, row: Rendered, own: ReplyMap, one_more: list[Message], record: Record) -> Rendered:
+        """Where the next turn's opener is what stops the model, a row that is cut before that turn keeps it."""
+        last = len(one_more) - 2
+        if last in own.unclosed and (opener := self._with_reply_map(one_more, record, False)[1].openers.get(last)):
+            row.text = row.text[: row.spans[-1]] + opener
+            row.spans[-1] = len(row.text)
+            if (own.unclosed - {last}).isdisjoint(row.trained):
+                row.flags &= ~RowFlag.NO_END_TOKEN
+        return row
+
+    def _with_reply_map(self, messages: list[Message], record: Record, prompt: bool) -> tuple[Chat, ReplyMap, int]:
+        """The conversation as the template is to read it, its map, and the flags of what had to change."""
         chat = self._chat(messages, record)
         shape = self._outliner.shape(chat)
         reply_map = self._reply_maps.get((shape, prompt))
-        if reply_map is not None and reply_map.is_plain:  # it holds no tag, and so no reasoning
-            return chat, reply_map
-        if (restated := self._restated(messages)) != messages:
-            chat = chat.with_messages(restated)
-            shape = self._outliner.shape(chat)
-        return chat, self._reply_map(shape, chat, prompt)
+        if reply_map is not None and reply_map.is_plain:  # it holds no tag and no other key, so nothing to restate
+            return chat, reply_map, 0
+        restated, flags = self._restated(chat)
+        if restated != chat:
+            shape = self._outliner.shape(restated)
+        return restated, self._reply_map(shape, restated, prompt), flags
 
     def _chat(self, messages: list[Message], record: Record) -> Chat:
         kwargs = self.renderer.kwargs
@@ -92,15 +121,14 @@ class ChatEncoder:
             kwargs = kwargs | record["chat_template_kwargs"]
         return Chat(messages, record.get("tools"), kwargs)
 
-    def _restated(self, messages: list[Message]) -> list[Message]:
-        """With each reply's reasoning where the template reads it."""
-        restate = without_reasoning if self._drops_reasoning else self.quirks.restate_reasoning
-        return [restate(message) if message["role"] == "assistant" else message for message in messages]
+    def _restated(self, chat: Chat) -> tuple[Chat, int]:
+        """With reasoning, tools and their results where the template reads them."""
+        restate = without_reasoning if self._reasoning == "drop" else self.quirks.restate_reasoning
+        messages = [restate(message) if message["role"] == "assistant" else message for message in chat.messages]
+        flags = RowFlag.REASONING_MOVED if messages != chat.messages else 0
+        return self.other_keys.with_tools_placed(chat.with_messages(self._results.restated(messages))), flags
 
-    def _located(
-        self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, is_restated: bool
-    ) -> Rendered:
-        flags = RowFlag.REASONING_MOVED if is_restated else 0
+    def _located(self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, flags: int) -> Rendered:
         if reply_map.lost or reply_map.unclosed or reply_map.joined:
             flags |= self._check_map(chat, reply_map, trained)
         if reply_map.stencil and not self.renderer.has_disagreed:
@@ -109,11 +137,11 @@ class ChatEncoder:
                 if self.renderer.is_check_due():
                     self.renderer.check(text, chat.with_messages(self.quirks.adapt(chat.messages)), prompt)
                 edges = list(accumulate(map(len, contents), initial=0))
-                return Rendered(text, _trained_spans(reply_map.stencil.spans, edges, trained), (), flags)
+                return Rendered(text, _trained_spans(reply_map.stencil.spans, edges, trained), (), flags, trained)
         return self._rendered(chat, reply_map, trained, prompt, flags)
 
     def _rendered(self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, flags: int) -> Rendered:
-        is_ready = reply_map.is_plain and self.quirks.takes_plain_text
+        is_ready = reply_map.is_plain and reply_map.is_as_wanted
         adapted = chat if is_ready else chat.with_messages(self.quirks.adapt(chat.messages))
         text = self.renderer.render(adapted, prompt, is_plain=reply_map.is_plain or _is_text_alone(chat))
         edges = reply_map.edges(text)
@@ -125,7 +153,8 @@ class ChatEncoder:
         spans = _trained_spans(reply_map.spans, edges, trained)
         if not reply_map.is_plain or len(text) != reply_map.own_length + sum(map(len, map(_content_of, chat.messages))):
             self._check_contents(chat, text, trained, spans)
-        return Rendered(text, spans, [edges[edge] for edge in reply_map.typed] if reply_map.typed else (), flags)
+        typed = [edges[edge] for edge in reply_map.typed] if reply_map.typed else ()
+        return Rendered(text, spans, typed, flags, trained)
 
     def _check_map(self, chat: Chat, reply_map: ReplyMap, trained: list[int]) -> int:
         """Refuse what the template cannot show, and give the flags of what it only falls short on."""
@@ -144,6 +173,8 @@ class ChatEncoder:
         """The skeleton shows what a template does with any text; this shows what it did with this row's."""
         trained_text = "".join([text[start:stop] for start, stop in zip(spans[::2], spans[1::2])])
         for index, message in enumerate(chat.messages):
+            if self._reasoning == "context" and message["role"] == "assistant":
+                message = without_reasoning(message)
             content, place = message.get("content"), trained_text if index in trained else text
             if (
                 type(content) is str
@@ -162,7 +193,7 @@ class ChatEncoder:
         return reply_map
 
     def _outliner_with(self, markers: frozenset[str]) -> Outliner:
-        return Outliner(self.turns.tags | markers, self.turns.control, self.renderer.source)
+        return Outliner(self.turns.tags | markers, self.turns.control, self.other_keys)
 
     def _check_words(self, content: str, rendered: str, index: int) -> None:
         """A template may trim, escape or restyle a message, but all of its words must be there."""
@@ -206,9 +237,10 @@ def _refuse_losses(lost: list[Slot], chat: Chat, trained: list[int]) -> None:
         if slot.kind == "tools":
             what = "the row's `tools`"
         elif slot.kind == "tool call":
-            names = ", ".join(show(call["function"]["name"]) for call in message["tool_calls"])
+            calls = [call["function"]["name"] for call in message.get("tool_calls", ())] or [message[CALLS_AS_TEXT]]
+            names = ", ".join(map(show, calls))
             what = f"a tool call ({names}) of message {slot.message + 1}"
-        elif slot.message not in trained and (slot.kind == "reasoning" or "tool_calls" in message):
+        elif slot.message not in trained and (slot.kind == "reasoning" or has_calls(message)):
             continue  # history is served this way too
         elif slot.kind == "reasoning":
             what, remedy = f"the reasoning of message {slot.message + 1}", f"{remedy}, or `reasoning: drop`"

@@ -36,4 +36,6 @@ def _with_spans_of(earlier: Rendered, row: Rendered) -> Rendered:
     for start, stop in zip(row.spans[::2], row.spans[1::2]):
         if stop > end:  # with `train_on: all`, the later row's spans cover its history too
             spans += max(start, end), stop
-    return msgspec.structs.replace(row, spans=spans, flags=row.flags | earlier.flags)
+    return msgspec.structs.replace(
+        row, spans=spans, flags=row.flags | earlier.flags, trained=[*earlier.trained, *row.trained]
+    )

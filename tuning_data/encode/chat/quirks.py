@@ -6,9 +6,11 @@ from typing import Any
 
 from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.errors import BadRow
-from tuning_data.read.messages import Message, to_json
+from tuning_data.read.columns import to_json
+from tuning_data.read.messages import Message
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+REASONING_FIELDS = "reasoning_content", "thinking"  # `apply_chat_template` gives a template both
 
 _INLINE_REASONING = re.compile(rf"(\s*{THINK_OPEN})?((?:(?!{THINK_OPEN}).)*?){THINK_CLOSE}(.*)", re.DOTALL)
 AWKWARD_TEXT = "\x85 \n\u3000é 日本 🙂 <b>&amp;\"q\" 'x' \\n {{ y }} %s\r\n\tend \ufeff\u00a0\n"
@@ -39,7 +41,8 @@ class TemplateQuirks:
     """Learns what form one template wants, and puts messages into that form.
 
     Templates differ in whether content is text or a list of parts, whether a call's arguments are a mapping or JSON
-    text, whether calls need ids, and whether reasoning is a field or stands between `<think>` tags.
+    text, whether calls need ids, what roles are called, and whether reasoning is a field or stands between `<think>`
+    tags.
     """
 
     def __init__(self, renderer: Renderer, image_token: str = "") -> None:
@@ -50,15 +53,12 @@ class TemplateQuirks:
         self._arguments_as_text = self._needs_content = self._needs_ids = False
         self._reasoning_inline = False
         self._lifts_reasoning = {True: False, False: False}  # by whether the block has its opening tag
+        self._roles: dict[str, str] = {}
         self._learn_content()
+        self._learn_roles()
         self._learn_tool_calls()
         self._learn_reasoning()
         self._try_fast_renderer()
-
-    @property
-    def takes_plain_text(self) -> bool:
-        """Whether messages of text alone, without reasoning, need no adapting."""
-        return not self._needs_parts
 
     def restate_reasoning(self, message: Message) -> Message:
         """Move a reply's reasoning to where the template reads it."""
@@ -86,7 +86,7 @@ class TemplateQuirks:
             message = message.copy()
             message.pop("train", None)
             if "reasoning_content" in message:
-                message["thinking"] = message["reasoning_content"]  # as `apply_chat_template` does
+                message |= dict.fromkeys(REASONING_FIELDS, message["reasoning_content"])
             if calls := message.get("tool_calls"):
                 message["tool_calls"] = [self._call(call, calls_made + index) for index, call in enumerate(calls)]
                 calls_made += len(calls)
@@ -97,7 +97,8 @@ class TemplateQuirks:
                 call = unanswered.pop(0)
                 message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
             if "content" in message and (self._needs_parts or type(message["content"]) is not str):
-                message["content"] = self._content(message["content"], message["role"])
+                message["content"] = self._content(message["content"], message["role"].replace("developer", "system"))
+            message["role"] = self._roles.get(message["role"], message["role"])
             adapted.append(message)
         return adapted
 
@@ -135,6 +136,15 @@ class TemplateQuirks:
         parts = [{"type": "text", "text": "Zp1"}, {"type": "text", "text": "Zp2"}]
         texts = self._text(say("user", parts), reply), self._text(user, say("assistant", parts))
         self._reads_parts = "user" in self._needs_parts or all(_shows(text, "Zp1", "Zp2") for text in texts)
+
+    def _learn_roles(self) -> None:
+        """Most templates print whatever role they are given, so only one that they spell is one that they know."""
+        user, reply = say("user", "Zu1"), say("assistant", "Za1")
+        spelt = set(re.findall(r"""['"](developer|tool|environment)['"]""", self._renderer.source))
+        if "developer" not in spelt or "Zx1" not in self._text(say("developer", "Zx1"), user, reply):
+            self._roles["developer"] = "system"
+        if "environment" in spelt and "tool" not in spelt:
+            self._roles["tool"] = "environment"
 
     def _learn_tool_calls(self) -> None:
         call = {"role": "assistant", "tool_calls": [tool_call("Zf1", {"Zk1": "Zv1"})]}

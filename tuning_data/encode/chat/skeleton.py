@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tuning_data.encode.chat.other_keys import OtherKeys
 from tuning_data.encode.chat.quirks import THINK_CLOSE, tool_call, tool_definition
 from tuning_data.encode.chat.renderer import Chat
 from tuning_data.encode.chat.turns import any_of
-from tuning_data.read.messages import Message
+from tuning_data.read.messages import CALLS_AS_TEXT, Message, has_calls
 
 PLACEHOLDER = re.compile(r"Zq\d+qZ")
 
 _TEXT, _BEFORE_CONTROL = "\0", "\1"
-_STRUCTURE = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
+_STRUCTURE = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "train"}
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -29,6 +30,11 @@ class Slot(NamedTuple):
     kind: str
     before_control: bool
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether something is lost if the template leaves it out."""
+        return self.kind not in ("description", "other", "filler")
+
 
 class MessageShape(NamedTuple):
     role: str
@@ -36,18 +42,19 @@ class MessageShape(NamedTuple):
     reasoning: str
     calls: tuple[tuple[bool, str], ...]  # whether it has an id, and its outline
     answers_call: bool
-    others: bytes
+    texts: tuple[tuple[str, str], ...]  # other keys whose text the template copies, and their outlines
+    others: bytes  # the rest of those that it names, which it may branch on
     train: bool
 
 
 class Outliner:
     """Reduces a conversation to its shape. A text's outline keeps its tags, and has a stand-in for the rest."""
 
-    def __init__(self, tags: frozenset[str], control: frozenset[str], template: str) -> None:
+    def __init__(self, tags: frozenset[str], control: frozenset[str], other_keys: OtherKeys) -> None:
         self._tags = re.compile(f"({any_of(tags)})")
         self._tag_start = os.path.commonprefix(list(tags))  # noqa: RUF071 - these are not paths
         self._control = control
-        self._template = template
+        self._other_keys = other_keys
 
     def shape(self, chat: Chat) -> tuple[Hashable, ...]:
         """A plain message is just its role."""
@@ -71,16 +78,21 @@ class Outliner:
             content = tuple(self._text(part["text"]) if "text" in part else None for part in content)
         elif content is not None:
             content = self._text(content)
-            if role == "assistant" and not calls and _TEXT not in content:
+            if role == "assistant" and not has_calls(message) and _TEXT not in content:
                 content += _TEXT
-        others = {
-            key: "tool" if key == "name" and role == "tool" else value
-            for key, value in message.items()
-            if key not in _STRUCTURE and key != "train" and str(key) in self._template
-        }
-        reasoning = self._text(message.get("reasoning_content", ""))
+        texts, others = [], {}
+        for key, value in message.items():
+            if key in _STRUCTURE:
+                continue
+            if role == "tool" and key == "name":
+                others[key] = "tool"
+            elif isinstance(value, str) and (key == CALLS_AS_TEXT or self._other_keys.is_copied(role, str(key))):
+                texts.append((key, self._text(value)))
+            elif self._other_keys.is_named(str(key)):
+                others[key] = value
+        reasoning, train = self._text(message.get("reasoning_content", "")), bool(message.get("train"))
         return MessageShape(
-            role, content, reasoning, calls, "tool_call_id" in message, _encode(others), bool(message.get("train"))
+            role, content, reasoning, calls, "tool_call_id" in message, tuple(texts), _encode(others), train
         )
 
     def _text(self, text: str) -> str:
@@ -104,7 +116,11 @@ class Outliner:
 
 
 class Skeleton:
-    """A conversation of one shape, made of placeholders. `slots` says what each of them stands for."""
+    """A conversation of one shape, made of placeholders. `slots` says what each of them stands for.
+
+    A blank message has no placeholder, so nothing would part it from the replies around it. `filled` is then the
+    conversation with a placeholder in each such message. It shows what a reply's text is, and `chat` where that lies.
+    """
 
     def __init__(self, shape: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tools, _, *shapes = shape
@@ -122,6 +138,17 @@ class Skeleton:
                 for text in outlines
             ]
         self.chat = Chat(messages, definitions, kwargs)
+        filled = [self._with_filler(index, message) for index, message in enumerate(messages)]
+        self.filled = self.chat.with_messages(filled) if filled != messages else None
+
+    def _with_filler(self, index: int, message: Message) -> Message:
+        content = message.get("content", "")
+        if message["role"] == "assistant" or PLACEHOLDER.search(repr(content)):
+            return message
+        filler = self._fill(_TEXT, index, "filler")
+        return message | {
+            "content": content + (filler if isinstance(content, str) else [{"type": "text", "text": filler}])
+        }
 
     def _message(self, index: int, shape: str | MessageShape) -> Message:
         if isinstance(shape, str):
@@ -141,6 +168,8 @@ class Skeleton:
                 {"type": "image"} if part is None else {"type": "text", "text": self._fill(part, index, "content")}
                 for part in shape.content
             ]
+        for key, outline in shape.texts:
+            message[key] = self._fill(outline, index, "tool call" if key == CALLS_AS_TEXT else "other")
         if shape.calls:
             message["tool_calls"] = [self._call(index, *call) for call in shape.calls]
             self._unanswered = [call.get("id", "call00000") for call in message["tool_calls"]]

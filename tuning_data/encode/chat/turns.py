@@ -57,6 +57,8 @@ class Turns:
         self.closers = self._closers(between, after_last)
 
         after_call = _between(with_tool, "Zv1", "Zt1")
+        call_end = renderer.attempt(quirks.chat(user, call)).partition("Zv1")[2]
+        before_result = after_call[self.shared_length(after_call, call_end) :]
         tool_opening = self._tag.findall(after_call.partition(self.closers[0])[2]) if self.closers[0] else []
         structure = [
             *self._tag.findall(between + _between(plain, "Zu2", "Za2") + _between(with_system, "Zs1", "Zu1")),
@@ -64,7 +66,7 @@ class Turns:
             *self._tag.findall(plain.partition("Zu1")[0])[:2],  # a default system prompt may mention other tags
             *self._tag.findall(_between(with_system, "", "Zs1")),
             *tool_opening[:1],
-            *(tag for tag in self._tag.findall(after_call) if not self.closers[0] and tag in self._tokens),
+            *(tag for tag in self._tag.findall(before_result) if not self.closers[0] and tag in self._tokens),
         ]
         around_reasoning = self._tag.findall(_between(with_reasoning, "Zr1", "Za1"))
         reasoning_tags = {THINK_OPEN, THINK_CLOSE, *around_reasoning[:1]} - set(self._tag.findall(between))

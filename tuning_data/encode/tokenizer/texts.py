@@ -65,6 +65,12 @@ class TextEncoder:
         block = self._framed([item if isinstance(item, Text) else Text("", ()) for item in sequences])
         return block.replaced(np.array(list(given), np.int64), given_block)
 
+    def length(self, sequence: Text | Tokens) -> int:
+        """In tokens, as `encode` would give them."""
+        if isinstance(sequence, Tokens):
+            return len(sequence.ids)
+        return int(self._framed([msgspec.structs.replace(sequence, spans=None)]).ids.lengths[0])
+
     @cached_property
     def _byte_offsets(self) -> ByteOffsets:
         return ByteOffsets(self.reference.backend)

@@ -1,0 +1,56 @@
+"""Tool results in the order and form that a template needs, if the model is to tie each to its call."""
+
+import re
+from itertools import groupby
+
+from tuning_data.encode.chat.quirks import TemplateQuirks, say, tool_call
+from tuning_data.encode.chat.renderer import Renderer
+from tuning_data.errors import BadRow
+from tuning_data.read.messages import Message
+
+_ID = "Zi1Zi1Zi1"  # some templates insist on nine characters
+
+
+class ToolResults:
+    """Learns whether one template shows a result's id, and which tags it puts around a result."""
+
+    def __init__(self, renderer: Renderer, quirks: TemplateQuirks) -> None:
+        call = say("assistant", "", tool_calls=[{"id": _ID, **tool_call("Zf1", {"key": "Zv1"})}])
+        result = say("tool", "Zt1", tool_call_id=_ID)
+        text = renderer.attempt(quirks.chat(say("user", "Zu1"), call, result, say("assistant", "Za1")))
+        self._shows_ids = text.count(_ID) > 1
+        tag = re.search(r"<(\w+)>\s*Zt1\s*</\1>", text)
+        self._wrapped = tag and re.compile(rf"\s*<{tag[1]}>\s*(.*?)\s*</{tag[1]}>\s*", re.DOTALL)
+
+    def restated(self, messages: list[Message]) -> list[Message]:
+        """As many messages, with each role in its place."""
+        restated: list[Message] = []
+        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if is_result:
+                restated += self._ordered(list(map(self._unwrapped, run)), restated[-1] if restated else {})
+            else:
+                restated += run
+        return restated
+
+    def _unwrapped(self, result: Message) -> Message:
+        """The template adds these tags itself. Those between two results in one message stay, and part them."""
+        content = result.get("content")
+        inner = self._wrapped and isinstance(content, str) and "<" in content and self._wrapped.fullmatch(content)
+        return result | {"content": inner[1]} if inner else result
+
+    def _ordered(self, results: list[Message], reply: Message) -> list[Message]:
+        """In the order of their calls, where ids or else names tell it and the model would not see the ids."""
+        calls = reply.get("tool_calls", ())
+        if len(results) < 2 or len(calls) < 2:
+            return results
+        ids, names = [call.get("id") for call in calls], [call["function"]["name"] for call in calls]
+        if all(result.get("tool_call_id", "") in ids for result in results):
+            places = [ids.index(result["tool_call_id"]) for result in results] if not self._shows_ids else []
+        else:
+            is_named = len(set(names)) == len(names) and all(result.get("name") in names for result in results)
+            places = [names.index(result["name"]) for result in results] if is_named else []
+        if places == sorted(places):
+            return results
+        if len({result.get("train", False) for result in results}) > 1:
+            raise BadRow("tool results are not in the order of their calls, and only some are trained. Sort them.")
+        return [results[at] for at in sorted(range(len(results)), key=places.__getitem__)]
