@@ -20,5 +20,6 @@ A worked example. Take this row, and a template that writes ChatML:
 Where the template only copies the texts (`template_watcher.py` finds that out), step 5 needs no rendering. The texts
 are put into the skeleton's holes, which is a *stencil* (`stencil.py`).
 
-`quirks.py` comes before all of this. It puts messages into the form that the template reads.
+`quirks.py`, `tool_results.py` and `other_keys.py` come before all of this. They put messages into the form that the
+template reads.
 """
