@@ -250,7 +250,7 @@ def call_turn(**more):
     [
         ([reply("a", loss_weight=0.5)], "`loss_weight` of message 1 .* trained or not"),
         ([reply("a", loss_scale=2)], "`loss_scale`"),
-        ([reply("a", loss=False), call_turn()], "message 2 .* only one of them is trained"),
+        ([reply("a", loss=False), call_turn()], "only some of them are trained"),
         ([user([{"type": "tool_use", "name": "f", "input": {}}])], "Only the assistant makes calls"),
         ([user([{"inlineData": {"mimeType": "audio/wav", "data": "AA"}}])], "'audio/wav'"),
         ([{"type": "web_search_call", "id": "a"}], "has no role"),

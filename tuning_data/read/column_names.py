@@ -84,15 +84,18 @@ class ColumnNames:
 
     def find(self, row: Record) -> tuple[Found, Record]:
         """Also the row, which is flattened if its `input` is a whole request to an API."""
-        match = self._matched(row)
+        match = self._known.get(tuple(row)) or self._matched(row)
         names = match.names
         if not match.is_told:
             request = row.get(names.get("input", ""))
             if isinstance(request, Mapping) and "messages" in request:
                 return self.find({name: value for name, value in row.items() if value is not request} | dict(request))
             names = self._guessed(names, row, match.left_unread)
-        found = Found({ours: row[theirs] for ours, theirs in names.items() if row[theirs] is not None})
+        found = Found()
         found.theirs, found.taken = names, []
+        for ours, theirs in names.items():
+            if row[theirs] is not None:
+                found[ours] = row[theirs]
         return found, row
 
     def left_unread(self, row: Record) -> frozenset[str]:

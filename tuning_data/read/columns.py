@@ -45,7 +45,10 @@ def filled(mapping: Mapping[str, Any]) -> dict[str, Any]:
 
 def take(fields: dict[str, Any], *spellings: str) -> Any:
     """Remove and return the first of these that is there. What is never taken has gone unread."""
-    return next((fields.pop(key) for key in spellings if key in fields), None)
+    for key in spellings:
+        if key in fields:
+            return fields.pop(key)
+    return None
 
 
 def as_text(value: Any, what: str) -> str:

@@ -6,7 +6,7 @@ Other keys pass through to the template.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tuning_data.config import MESSAGE_KEYS
@@ -16,6 +16,7 @@ from tuning_data.read.columns import as_flag, as_structure, as_text, plain_name,
 from tuning_data.read.json_files import check_depth
 from tuning_data.read.notes import Notes
 from tuning_data.read.parts import TRAIN_KEYS, Content, kind_of, read_parts, result_content
+from tuning_data.read.pieces import Piece, joined
 from tuning_data.read.tools import read_calls
 
 Message = dict[str, Any]
@@ -35,6 +36,7 @@ _ROLES_OF_ITEMS = {"call": "assistant", "reasoning": "assistant", "result": "too
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _OWN_KEYS = {"role", "content", "parts", "tool_calls", "function_call", *TRAIN_KEYS, *_REASONING_KEYS}
 _SPELLINGS = {"reasoning_content": _REASONING_KEYS, "train": TRAIN_KEYS}
+_NO_PARTS = Content()
 _THINKING_BLOCK = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 
 
@@ -55,21 +57,20 @@ class MessageReader:
         if type(value) is not list:
             value = [value] if isinstance(value, Mapping) else as_structure(value, list, what)
         messages: list[Message] = []
-        is_plain, awaits_reply = True, False
+        is_plain = True
         for number, raw in enumerate(value, 1):
             try:  # nearly every message is two keys in one of the two spellings
                 role, content = (raw["role"], raw["content"]) if "role" in raw else (raw["from"], raw["value"])
-                if len(raw) == 2 and type(content) is str and content and not (awaits_reply or content.isspace()):
+                if len(raw) == 2 and type(content) is str and content and not content.isspace():
                     messages.append({"role": self._plain_roles[role], "content": content})
                     continue
             except (KeyError, TypeError):
                 pass
-            for message in self._messages(raw, place := f"message {number} of {what}"):
-                _append(messages, message, place)
-            is_plain, awaits_reply = False, _awaits_reply(messages[-1])
-        return messages if is_plain else [each for message in messages if (each := self._finished(message))]
+            messages += self._messages(raw, f"message {number} of {what}")
+            is_plain = False
+        return messages if is_plain else self._finished(messages, what)
 
-    def _messages(self, raw: Any, what: str) -> Iterator[Message]:
+    def _messages(self, raw: Any, what: str) -> list[Message]:
         if not isinstance(raw, dict | Mapping):
             raise BadRow(f"{what} must have a role and content, but is {show(raw)}.")
         check_depth(raw)
@@ -79,26 +80,25 @@ class MessageReader:
             name = self._keys.get(name, name)
             if value is not None and name not in self._unread:
                 fields[name if name in _OWN_KEYS else key] = value
-        if "role" in fields:
-            yield from self._with_role(fields, what)
-        elif "parts" in fields:  # Gemini's first speaker may go unnamed
-            yield from self._with_role(fields | {"role": "user"}, what)
+        if "role" in fields or "parts" in fields:  # Gemini's first speaker may go unnamed
+            messages = self._with_role(fields.pop("role", "user"), fields, what)
         elif role := _ROLES_OF_ITEMS.get(kind_of(raw) or ""):  # a Responses item is a message of one part
             flags = {key: fields[key] for key in TRAIN_KEYS if key in fields}
             item = {key: value for key, value in raw.items() if key not in flags}
-            yield from self._with_role({"role": role, "parts": [item], **flags}, what)
+            messages = self._with_role(role, {"parts": [item], **flags}, what)
         elif len(fields) > 1 and all(plain_name(key) in self._roles for key in fields):  # {"human": ..., "gpt": ...}
-            for speaker, content in fields.items():
-                yield from self._with_role({"role": speaker, "content": content}, what)
+            messages = [each for role in fields for each in self._with_role(role, {"content": fields[role]}, what)]
         else:
             raise BadRow(
                 f"{what} has no role; its keys are {show(list(raw))}. "
                 "Map them with `columns: {role: ..., content: ...}`."
             )
+        if not messages:
+            raise BadRow(f"{what} has neither content nor a tool call; its keys are {show(list(raw))}.")
+        return messages
 
-    def _with_role(self, fields: dict[str, Any], what: str) -> Iterator[Message]:
+    def _with_role(self, spelt_role: Any, fields: dict[str, Any], what: str) -> list[Message]:
         """One message, after those of any results that it holds."""
-        keys, spelt_role = list(fields), fields.pop("role")
         role = self._roles.get(plain_name(spelt_role))
         if role is None:
             raise BadRow(
@@ -109,22 +109,21 @@ class MessageReader:
             del fields["type"]
         if fields.get("refusal") and not fields.get("content"):
             fields["content"] = fields.pop("refusal")
-        content, own = self._content(fields, role, what)
-        role = "assistant" if role == "function_call" else role
+        if type(fields.get("content")) is str and role != "function_call":
+            content, own = _NO_PARTS, {"content": fields.pop("content")}
+        else:
+            content, own = self._content(fields, role, what)
+            role = "assistant" if role == "function_call" else role
         if reasoning := _take_reasoning(fields, what) or "".join(content.thoughts):
             own["reasoning_content"] = reasoning
         if calls := content.calls + self._take_calls(fields, what):
             own["tool_calls"] = calls
-        train = _take_train(fields, role, what)
-        self._note_rest(fields, role)
-        yield from (result | train for result in content.results)
-        message = {"role": role} | {key: value for key, value in fields.items() if key not in _OWN_KEYS} | own | train
+        train = _take_train(fields, role, what) if fields else {}
+        message = {"role": role, **(self._passed_on(fields, role) if fields else {}), **own, **train}
+        results = [result | train for result in content.results]
         if role == "assistant" and "content" not in own and (content.calls or content.thoughts):
-            yield _Piece(message)
-        elif "content" in own or has_calls(message):
-            yield message
-        elif not content.results:
-            raise BadRow(f"{what} has neither content nor a tool call; its keys are {show(keys)}.")
+            return [*results, Piece(message)]
+        return [*results, message] if "content" in own or has_calls(message) else results
 
     def _content(self, fields: dict[str, Any], role: str, what: str) -> tuple[Content, Message]:
         """All that it holds, and the message's `content` if it has any."""
@@ -149,64 +148,39 @@ class MessageReader:
         return content, {"content": content.text_or_parts} if content.shown or not value else {}
 
     def _take_calls(self, fields: dict[str, Any], what: str) -> list[dict[str, Any]]:
-        if not (isinstance(fields.get(CALLS_AS_TEXT), str) and fields[CALLS_AS_TEXT].strip()):
-            listed = fields.pop(CALLS_AS_TEXT, None)
-            fields.setdefault("tool_calls", listed)
-        spelt = next((fields.pop(key) for key in ("tool_calls", "function_call") if fields.get(key)), None)
-        return read_calls(spelt, what, self._notes) if spelt else []
+        if CALLS_AS_TEXT in fields and not (isinstance(fields[CALLS_AS_TEXT], str) and fields[CALLS_AS_TEXT].strip()):
+            listed = fields.pop(CALLS_AS_TEXT)
+            fields["tool_calls"] = fields.get("tool_calls") or listed
+        for key in ("tool_calls", "function_call"):
+            if fields.get(key):
+                return read_calls(fields.pop(key), what, self._notes)
+        return []
 
-    def _note_rest(self, fields: dict[str, Any], role: str) -> None:
+    def _passed_on(self, rest: dict[str, Any], role: str) -> dict[str, Any]:
+        """The keys that are left for the template. All are noted, but for those that are sure to be read."""
         read = (CALLS_AS_TEXT,) if role == "assistant" else ("name",) if role == "tool" else TOOLS_IN_MESSAGE
-        self._notes.unread(role, {key: value for key, value in fields.items() if key not in read})
+        self._notes.unread(role, {key: value for key, value in rest.items() if key not in read})
+        return {key: value for key, value in rest.items() if key not in _OWN_KEYS}
 
-    def _finished(self, message: Message) -> Message | None:
-        """None for reasoning that came without its text, and that no reply follows."""
-        if isinstance(message, _Piece):
-            if _awaits_reply(message) and "reasoning_content" not in message:
-                return None
-            message = message | ({"content": ""} if _awaits_reply(message) else {})
-        if isinstance(content := message.get("content"), list):
-            self.met_images |= any("text" not in part for part in content)
-        elif message["role"] == "assistant" and message.get("train", True) and not has_calls(message):
-            self._notes.check_reply(content)
-        return message
+    def _finished(self, messages: list[Message], what: str) -> list[Message]:
+        if Piece in map(type, messages):
+            messages = joined(messages, what)
+        for message in messages:
+            if isinstance(content := message.get("content"), list):
+                self.met_images |= any("text" not in part for part in content)
+            elif message["role"] == "assistant" and not has_calls(message) and message.get("train", True):
+                self._notes.check_reply(content)
+        return messages
 
 
 def has_calls(message: Message) -> bool:
     return "tool_calls" in message or CALLS_AS_TEXT in message
 
 
-class _Piece(dict[str, Any]):
-    """Calls or reasoning that a source stores as a message of their own, though they are part of a reply."""
-
-
-def _awaits_reply(message: Message) -> bool:
-    return isinstance(message, _Piece) and not has_calls(message)
-
-
-def _append(messages: list[Message], message: Message, what: str) -> None:
-    """Pieces join the reply before them, and a reply joins the reasoning before it."""
-    last = messages[-1] if messages else {}
-    awaits_reply = _awaits_reply(last)
-    if not (last.get("role") == message["role"] == "assistant" and (isinstance(message, _Piece) or awaits_reply)):
-        messages.append(message)
-        return
-    # Of several calls, the first speaks for all.
-    flags = last.get("train"), message.get("train", last.get("train") if "content" not in last else None)
-    if (flags[0] is False) != (flags[1] is False) and not (awaits_reply and flags[0] is None):
-        raise BadRow(
-            f"{what} is one reply with the message before it, but only one of them is trained. Flag both alike."
-        )
-    joined = last | message
-    if "reasoning_content" in last and "reasoning_content" in message:
-        joined["reasoning_content"] = f"{last['reasoning_content']}\n\n{message['reasoning_content']}"
-    if "tool_calls" in last and "tool_calls" in message:
-        joined["tool_calls"] = last["tool_calls"] + message["tool_calls"]
-    messages[-1] = joined if "content" in joined else _Piece(joined)
-
-
 def _take_reasoning(fields: dict[str, Any], what: str) -> str:
     """Some servers send it under two names."""
+    if fields.keys().isdisjoint(_REASONING_KEYS):
+        return ""
     reasoning = next((fields[key] for key in _REASONING_KEYS if fields.get(key)), "")
     for key in _REASONING_KEYS:
         if fields.get(key) == reasoning:

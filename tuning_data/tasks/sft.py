@@ -55,6 +55,10 @@ class SupervisedEncoder(DocumentEncoder):
         return Examples([text])
 
     @cached_property
+    def _split_length(self) -> int | None:
+        return self._config.split_length
+
+    @cached_property
     def _end_tokens(self) -> tuple[str, ...]:
         return tuple(token for token in self._reference.added_tokens if token.strip())
 
@@ -70,7 +74,7 @@ class SupervisedEncoder(DocumentEncoder):
             trained = trained[-1:]
         examples = Examples([])
         rows = self._rows(messages, record, trained, examples)
-        if limit := self._config.split_length:
+        if limit := self._split_length:
             for row in rows:
                 self._add_split(row, messages, record, limit, examples)
         else:

@@ -41,18 +41,19 @@ class OtherKeys:
 
     def with_tools_placed(self, chat: Chat) -> Chat:
         """Tools that a message defines join the row's, unless the template looks for them in the message."""
-        messages, tools = list(chat.messages), list(chat.tools or ())
-        for index, message in enumerate(messages):
-            for key in TOOLS_IN_MESSAGE:
-                if key not in message or message["role"] in ("assistant", "tool"):
-                    continue
-                if not self.is_copied(message["role"], key):
-                    tools += (tool for tool in read_tools(message[key]) if tool not in tools)
-                    message = {name: value for name, value in message.items() if name != key}
-                elif not isinstance(message[key], str):
-                    message = message | {key: to_json(message[key])}
-                messages[index] = message
-        return Chat(messages, tools or None, chat.kwargs)
+        for index, message in enumerate(chat.messages):
+            if len(message) > 2 and message["role"] not in ("assistant", "tool"):
+                for key in filter(message.__contains__, TOOLS_IN_MESSAGE):
+                    chat = self._with_tools_of(chat, index, key)
+        return chat
+
+    def _with_tools_of(self, chat: Chat, index: int, key: str) -> Chat:
+        message, tools = dict(chat.messages[index]), list(chat.tools or ())
+        if not self.is_copied(message["role"], key):
+            tools += [tool for tool in read_tools(message.pop(key)) if tool not in tools]
+        elif not isinstance(message[key], str):
+            message[key] = to_json(message[key])
+        return Chat([*chat.messages[:index], message, *chat.messages[index + 1 :]], tools or None, chat.kwargs)
 
     def _text(self, place: str, key: str, value: Any) -> str:
         known = place, key, repr(value)

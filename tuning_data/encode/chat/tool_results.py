@@ -1,7 +1,8 @@
 """Tool results in the order and form that a template needs, if the model is to tie each to its call."""
 
 import re
-from itertools import groupby
+from itertools import islice, takewhile
+from typing import Any
 
 from tuning_data.encode.chat.quirks import TemplateQuirks, say, tool_call
 from tuning_data.encode.chat.renderer import Renderer
@@ -24,12 +25,11 @@ class ToolResults:
 
     def restated(self, messages: list[Message]) -> list[Message]:
         """As many messages, with each role in its place."""
-        restated: list[Message] = []
-        for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if is_result:
-                restated += self._ordered(list(map(self._unwrapped, run)), restated[-1] if restated else {})
-            else:
-                restated += run
+        restated = [self._unwrapped(message) if message["role"] == "tool" else message for message in messages]
+        for start, message in enumerate(messages, 1):
+            if "tool_calls" in message and len(message["tool_calls"]) > 1:
+                results = list(takewhile(lambda each: each["role"] == "tool", islice(restated, start, None)))
+                restated[start : start + len(results)] = self._ordered(results, message["tool_calls"])
         return restated
 
     def _unwrapped(self, result: Message) -> Message:
@@ -38,11 +38,8 @@ class ToolResults:
         inner = self._wrapped and isinstance(content, str) and "<" in content and self._wrapped.fullmatch(content)
         return result | {"content": inner[1]} if inner else result
 
-    def _ordered(self, results: list[Message], reply: Message) -> list[Message]:
+    def _ordered(self, results: list[Message], calls: list[dict[str, Any]]) -> list[Message]:
         """In the order of their calls, where ids or else names tell it and the model would not see the ids."""
-        calls = reply.get("tool_calls", ())
-        if len(results) < 2 or len(calls) < 2:
-            return results
         ids, names = [call.get("id") for call in calls], [call["function"]["name"] for call in calls]
         if all(result.get("tool_call_id", "") in ids for result in results):
             places = [ids.index(result["tool_call_id"]) for result in results] if not self._shows_ids else []
