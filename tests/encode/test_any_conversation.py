@@ -145,3 +145,10 @@ def test_inline_reasoning_is_context_under_a_template_that_knows_none(make, smol
     as_context, kept = data.train_dataset
     assert as_context["input_ids"] == kept["input_ids"] and "Why." in trained(smol, kept)[0]
     assert trained(smol, as_context) == ["So.<|im_end|>", "No.<|im_end|>"]
+
+
+@pytest.mark.parametrize("reasoning", ["context", "drop"])
+def test_a_stray_end_of_reasoning_does_not_hide_the_answer(make, tagged, reasoning):
+    row = {"messages": [user("Ask"), reply("Say</think>", reasoning_content="Why")]}
+    ((text,),), _ = served(make, tagged, row, "gptoss", reasoning=reasoning)
+    assert text.endswith("Say</think><|return|>") and "Why" not in text

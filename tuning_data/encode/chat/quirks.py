@@ -190,7 +190,8 @@ def without_reasoning(message: Message) -> Message:
     content = message.get("content")
     block = isinstance(content, str) and THINK_CLOSE in content and _INLINE_REASONING.fullmatch(content)
     kept = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return kept | {"content": block[3].lstrip("\n")} if block else kept
+    is_stray = block and not block[1] and "reasoning_content" in message  # the text before it is then the answer
+    return kept | {"content": block[3].lstrip("\n")} if block and not is_stray else kept
 
 
 def _shows(text: str, *words: str) -> bool:

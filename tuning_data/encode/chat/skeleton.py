@@ -159,7 +159,8 @@ class Skeleton:
         if shape.reasoning:
             message["reasoning_content"] = self._fill(shape.reasoning, index, "reasoning")
         if isinstance(shape.content, str):
-            reasoning, close, content = shape.content.rpartition(THINK_CLOSE if shape.role == "assistant" else "\2")
+            may_reason = shape.role == "assistant" and not shape.reasoning
+            reasoning, close, content = shape.content.rpartition(THINK_CLOSE) if may_reason else ("", "", shape.content)
             message["content"] = (
                 self._fill(reasoning, index, "reasoning") + close + self._fill(content, index, "content")
             )
