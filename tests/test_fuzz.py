@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.read.test_providers import SPELLINGS
 from tests.samples import ROOT, chat, numbered, reply, template, user, write_jsonl
 from tuning_data import ConfigError, DataError, DataModule, DatasetConfig
 from tuning_data.compat import recipe_text
@@ -214,14 +215,18 @@ ROWS = [
     {"chosen": chat("q", "a")["messages"], "rejected": chat("q", "b")["messages"]},
     {"segments": [{"text": "a b", "label": True}], "text": "t", "images": []},
     {"prompt": "a", "completion": "b", "chosen": "c", "rejected": "d", "label": True},
+    {"input": {"messages": [user("q")]}, "preferred_output": [reply("a")], "non_preferred_output": [reply("b")]},
+    {"question": "q", "answer": "a", "rejected_response": "b"},
+    *SPELLINGS.values(),
 ]
 
 
-@pytest.mark.parametrize("stage", ["sft", "rm", "kto", "prompt", "encoder-decoder"])
+@pytest.mark.parametrize("stage", ["sft", "split", "rm", "kto", "prompt", "encoder-decoder"])
 def test_rows(make, llama2, stage):
     rng = random.Random(0)
     path = write_jsonl("a.jsonl", [mutated(rng.choice(ROWS), rng) for _ in range(8 * ROUNDS)])
-    keys = {"encoder_decoder": True} if stage == "encoder-decoder" else {"stage": stage}
+    split = {"overflow": "split", "reasoning": "context", "max_length": 700}
+    keys = {"encoder-decoder": {"encoder_decoder": True}, "split": split}.get(stage, {"stage": stage})
     # Where the trainer tokenizes, text and conversations cannot be served together, so those rows come one at a time.
     keys |= {"streaming": True, "buffer_size": 1} if stage in ("kto", "prompt") else {}
     data = make(path, llama2, chat_template=template("qwen3"), on_bad_row="skip", **keys)

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from tests.samples import chat, reply, template, trained, user, write_jsonl
@@ -203,6 +204,18 @@ def test_an_agent_trace_in_each_spelling(make, llama2, name):
     calls, answer = trained(llama2, row)
     assert all(word in calls for word in ("Why.", "Looking.", "Oslo", "Rome")) and "cold" not in calls + answer
     assert answer.endswith("Rome.<|im_end|>") and not data.report.datasets["a"].notes
+
+
+def test_parquet_does_not_give_a_call_the_arguments_of_others(make, llama2):
+    def row(**arguments):
+        return {"contents": [{"role": "model", "parts": [{"functionCall": {"name": "f", "args": arguments}}]}]}
+
+    rows = [row(a=1), row(b=2)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    stored, given = (
+        make(each, llama2, chat_template=template("qwen2_5")).train_dataset for each in ("a.parquet", rows)
+    )
+    assert list(stored) == list(given)
 
 
 def read(messages):

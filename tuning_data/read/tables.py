@@ -21,7 +21,7 @@ from tuning_data.store.megatron import MappedShard
 
 _BATCH_ROWS = 256
 _PART_ROWS = 16384
-_FREE_FORM = "tools", "functions", "tool_calls", "function_call"
+_FREE_FORM = "tools", "functions", "toolConfig", "tool_calls", "function_call", "function_calls", "content", "parts"
 _ALTERED = rf"arrow\.json|\b({'|'.join(_FREE_FORM)}): .*struct"
 
 
