@@ -38,6 +38,7 @@ training:
         ({"datasets": [{"path": "a", "weight": 1}], "mix": "concat"}, "no effect"),
         ({"datasets": [{"path": "a", "name": "x"}, {"path": "b", "name": "x"}]}, "Two datasets"),
         ({"datasets": [{"path": "a", "columns": {"question": "prompt"}}]}, "ours: yours"),
+        ({"datasets": [{"path": "a", "columns": {"inputs": None, "sytem": None}}]}, "Did you mean 'system'"),
         ({"stage": "dpo", "packing": True}, "`packing` is not supported in stage dpo.* pt, sft and ul2 only"),
         ({"datasets": [{"path": "a", "roles": ["user"]}]}, "datasets.0: roles: .*dictionary"),
         ({"stage": "pt", "max_length": 8, "overlap": 8}, "no room"),

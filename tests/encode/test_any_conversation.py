@@ -7,6 +7,7 @@ from itertools import count, product
 import pytest
 
 from tests.samples import STOCK, reply, template, trained, user
+from tuning_data import DataError
 from tuning_data.config import DatasetConfig
 from tuning_data.encode.chat.encoder import ChatEncoder
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
@@ -152,3 +153,27 @@ def test_a_stray_end_of_reasoning_does_not_hide_the_answer(make, tagged, reasoni
     row = {"messages": [user("Ask"), reply("Say</think>", reasoning_content="Why")]}
     ((text,),), _ = served(make, tagged, row, "gptoss", reasoning=reasoning)
     assert text.endswith("Say</think><|return|>") and "Why" not in text
+
+
+def test_reasoning_is_context_in_text_too(make, smol):
+    rows = [{"prompt": "Q: ", "completion": "<think>why</think>\nSo."}, {"text": "Q: A:why</think>\nSo."}]
+    data = make(rows, reasoning="context", response_template="A:")
+    assert [trained(smol, row) for row in data.train_dataset] == [["So.<|im_end|>"]] * 2
+
+
+def test_a_reply_whose_text_hangs_on_a_blank_message_is_refused(make, llama2):
+    closer = "{{ '</s>' if loop.last or loop.nextitem.content else '<unk></s>' }}"
+    source = "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}" + closer + "{% endfor %}"
+    with pytest.raises(DataError, match="beside an empty message"):
+        make([{"messages": [user("a"), reply("b"), user(""), reply("c")]}], llama2, chat_template=source).prepare()
+
+
+def test_an_answer_that_cannot_be_told_from_its_reasoning_is_refused(make, llama2):
+    source = (
+        "{% for m in messages %}<s>{{ m.role }}:{{ m.reasoning_content or '' }}{% for call in m.tool_calls or [] %}"
+        "{{ '[THEN]' if m.reasoning_content else '[CALL]' }}{{ call | tojson }}{% endfor %}{{ m.content }}</s>"
+        "{% endfor %}"
+    )
+    row = {"messages": [user("a"), reply("", reasoning_content="Why", tool_calls=[CALL])]}
+    with pytest.raises(DataError, match="a reply's answer starts"):
+        make([row], llama2, chat_template=source, reasoning="context").prepare()

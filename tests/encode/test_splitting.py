@@ -90,6 +90,15 @@ def test_a_split_row_keeps_the_opener_that_stops_glm(make, tagged):
     assert len(data.train_dataset) > 3 and max(map(len, data.train_dataset["input_ids"])) <= 300
 
 
+def test_tools_that_a_question_defines_are_in_every_row(make, smol):
+    messages = agent(random.Random(0), 9, 1)
+    messages[1]["tools"] = TOOLS
+    rows = make(
+        [{"messages": messages}], chat_template=template("qwen2_5"), overflow="split", max_length=400
+    ).train_dataset
+    assert len(rows) > 1 and all('"description": "d"' in smol.decode(ids) for ids in rows["input_ids"])
+
+
 def test_a_new_max_length_splits_again_and_a_row_that_fits_is_unchanged(make):
     path = write_jsonl("a.jsonl", [{"messages": agent(random.Random(0), 12, 0)}])
     counts = [len(make({"path": path, "overflow": "split"}, max_length=n).train_dataset) for n in (100, 200)]

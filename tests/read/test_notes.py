@@ -50,11 +50,16 @@ def test_a_key_that_nothing_reads_is_noted_until_it_is_set_to_null(notes, row, o
         ({"messages": [user("a", name="Ann"), reply("b")]}, {}, "name"),  # the template spells it, for calls
         ({"messages": [user("a", loss=True), reply("b")]}, {}, "loss"),
         (conversation(reply("b", train=True, weight=0)), {}, "weight"),
-        (conversation(reply("b", reasoning_content="c", reasoning="d")), {"name": "qwen3"}, "reasoning"),
+        (conversation(reply("b", reasoning_content="c", thinking="d")), {"name": "gptoss"}, "thinking"),
         (conversation(reply([{"type": "redacted_thinking", "data": "x"}]), reply("b")), {}, "redacted_thinking"),
         (conversation(reply("b"), user([{"type": "tool_result", "is_error": True}])), {}, "is_error"),
         (chat("a", "b") | {"documents": [{"text": "lost"}]}, {}, "documents"),
         (chat("a", "b") | {"rejected_response": "c"}, {}, "rejected_response"),
+        (chat("12 + 30", "b") | {"answer": "2"}, {}, "answer"),
+        (chat("a", "b") | {"image_url": "a.png"}, {}, "image_url"),
+        (conversation(reply("b", function_calls=2)), {}, "function_calls"),
+        ({"messages": [user("a", tools=["search"]), reply("b")]}, {}, "tools"),
+        ({"messages": [user("a", value="other"), reply("b")]}, {}, "content"),
         (chat("a", "b") | {"output": "c"}, {}, "output"),
         (chat("a", "b") | {"text": "c"}, {"format": "text"}, "messages"),
         ({"text": "a b", "label": "positive"}, {}, "label"),
@@ -88,7 +93,8 @@ def test_bookkeeping_and_what_is_read_have_no_note(notes, row, options):
     assert not notes(row, **options)
 
 
-def test_a_key_that_the_template_prints_or_branches_on_is_read(make, llama2):
+def test_a_key_that_the_template_prints_or_branches_on_is_read(make, llama2, monkeypatch):
+    monkeypatch.setattr("tuning_data.encode.chat.other_keys._MAX_KNOWN", 3)
     source = (
         "{% for m in messages %}<s>{{ m.role }}{{ m.name or '' }}{{ '!' if m.mood == 'loud' }}{{ '?' if m.unsure }}:"
         "{{ m.content }}</s>{% endfor %}"
@@ -109,6 +115,7 @@ def test_a_key_that_the_template_prints_or_branches_on_is_read(make, llama2):
     "row",
     [
         {"instruction": "a", "output": ""},
+        {"instruction": "a", "output": "b", "history": [["c", ""]]},
         {"question": "a", "answer": " "},
         chat("a", "\n"),
         {"prompt": "a", "completion": ""},

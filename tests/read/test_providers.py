@@ -1,5 +1,6 @@
 """Each provider's and tool's spelling gives the tokens of OpenAI's chat spelling, and no note."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from tests.samples import chat, reply, template, trained, user, write_jsonl
 from tuning_data import DataError
 from tuning_data.read.messages import MessageReader
 from tuning_data.read.notes import Notes
+from tuning_data.read.tools import read_tools
 
 QWEN = template("qwen3")
 SCHEMA = {"type": "object", "properties": {"type": {"type": "string"}, "city": {"type": "string"}}}
@@ -218,6 +220,13 @@ def test_parquet_does_not_give_a_call_the_arguments_of_others(make, llama2):
     assert list(stored) == list(given)
 
 
+def test_gemini_s_other_tools_stay_and_its_types_are_plain_at_any_depth():
+    either = {"anyOf": [{"type": "STRING", "enum": ["A"]}], "default": {"type": "A"}}
+    function, search = read_tools([{"functionDeclarations": [{"name": "f", "parameters": either}], "googleSearch": {}}])
+    assert function["function"]["parameters"] == either | {"anyOf": [{"type": "string", "enum": ["A"]}]}
+    assert search == {"googleSearch": {}}
+
+
 def read(messages):
     return MessageReader({}, {}, Notes((), ())).read(messages, "the conversation")
 
@@ -227,7 +236,10 @@ def test_a_question_may_follow_results_in_one_message():
     assert read([user(blocks)]) == [result("", tool_call_id="a"), user("And now?")]
 
 
-@pytest.mark.parametrize("output", [[], [{"type": "text", "id": 1}], [{"type": "image", "size": 2}], {"type": "text"}])
+@pytest.mark.parametrize(
+    "output",
+    [[], [{"type": "text", "id": 1}], [{"type": "image", "size": 2}], [{"toolResult": "ok"}], {"type": "text"}],
+)
 def test_a_result_that_only_looks_like_parts_stays_json(output):
     assert read([result(output)]) == [result(json.dumps(output))]
 
@@ -263,15 +275,46 @@ def call_turn(**more):
     [
         ([reply("a", loss_weight=0.5)], "`loss_weight` of message 1 .* trained or not"),
         ([reply("a", loss_scale=2)], "`loss_scale`"),
-        ([reply("a", loss=False), call_turn()], "only some of them are trained"),
         ([user([{"type": "tool_use", "name": "f", "input": {}}])], "Only the assistant makes calls"),
         ([user([{"inlineData": {"mimeType": "audio/wav", "data": "AA"}}])], "'audio/wav'"),
-        ([{"type": "web_search_call", "id": "a"}], "has no role"),
+        ([{"type": "web_search_call", "id": "a"}], "'web_search_call'. Only calls of functions"),
     ],
 )
 def test_what_has_no_place_in_a_record_is_a_bad_row(make, messages, cause):
     with pytest.raises(DataError, match=cause):
         make([{"messages": messages}]).prepare()
+
+
+def test_a_call_stays_apart_from_text_that_is_flagged_otherwise():
+    assert [each.get("train") for each in read([reply("a", loss=False), call_turn()])] == [False, None]
+
+
+def test_a_call_s_id_may_stand_on_its_turn():
+    assert read([call_turn(tool_call_id="a")])[0]["tool_calls"][0]["id"] == "a"
+
+
+def test_what_holds_nothing_is_passed_over(make, smol):
+    signed = {"role": "model", "parts": [{"text": "b"}, {"thoughtSignature": "x"}], "function_calls": "[]"}
+    data = make([{"contents": [user("a"), signed], "toolConfig": {"functionCallingConfig": {"mode": "AUTO"}}}])
+    assert data.train_dataset[0]["input_ids"] == smol.apply_chat_template([user("a"), reply("b")]).input_ids
+    assert not data.report.datasets["rows"].notes
+    assert read([{"role": "system", "tools": TOOLS}]) == [{"role": "system", "tools": TOOLS, "content": ""}]
+
+
+def as_sheet(row):
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [row, [each if isinstance(each, str) else json.dumps(each) for each in row.values()]]
+        )
+    return "a.csv"
+
+
+@pytest.mark.parametrize(
+    "name", ["anthropic", "gemini", "bedrock", "responses, with output", "responses, from a question"]
+)
+def test_a_sheet_s_cells_may_hold_the_json(make, llama2, name):
+    (row,) = make(as_sheet(SPELLINGS[name]), llama2, chat_template=QWEN).train_dataset
+    assert row["input_ids"] == llama2.apply_chat_template(OPENAI, TOOLS, chat_template=QWEN)["input_ids"]
 
 
 def test_the_first_of_several_calls_says_whether_they_are_trained():
@@ -304,6 +347,13 @@ def test_results_follow_their_calls_unless_the_template_shows_ids(make, llama2):
 
     in_order = [messages[at] for at in (0, 1, 3, 2, 4)]
     assert served(messages, "qwen2_5") == expected(in_order, "qwen2_5")
+    apart = [reply("", tool_calls=[call]) for call in calls]
+    assert served([user("?"), *apart, *messages[2:]], "qwen2_5") == expected(
+        [user("?"), *apart, *in_order[2:]], "qwen2_5"
+    )
+    rows = [{"messages": messages}, {"messages": [*messages[:3], reply("Rome.")]}]
+    notes = make(rows, llama2, chat_template=template("qwen2_5")).report.datasets["rows"].notes
+    assert [("another call's" in note, count) for note, count in notes.items()] == [(True, 1)]
     shows_ids = "{% for m in messages %}<s>{{ m.role }} {{ m | tojson }}</s>{% endfor %}"
     text = llama2.decode(make([{"messages": messages}], llama2, chat_template=shows_ids).train_dataset[0]["input_ids"])
     assert text.index("warm") < text.index("cold")
@@ -387,6 +437,7 @@ GOOD, BAD = [reply("good")], [reply("bad")]
         {"prompt": PROMPT, "Chosen Response": "good", "Rejected Response": "bad"},
         {"system": "Be brief.", "question": "q", "chosen": "good", "rejected": "bad"},
         {"system": "Be brief.", "input": "q", "accepted": "good", "rejected": "bad"},
+        {"prompt": PROMPT, "chosen": "good", "rejected_response": "bad", "parallel_tool_calls": True},
         {"question": "q", "chosen": PROMPT + GOOD, "rejected": PROMPT + BAD},
     ],
 )
@@ -395,6 +446,17 @@ def test_a_preference_in_each_spelling(make, row):
     assert data.train_dataset[0] == {"prompt": PROMPT, "chosen": GOOD, "rejected": BAD}
     assert not data.report.datasets["rows"].notes
     assert sorted(make([row], stage="kto").train_dataset["label"]) == [False, True]
+
+
+def test_a_preference_in_a_sheet(make):
+    row = {"input": {"messages": PROMPT}, "preferred_output": GOOD, "non_preferred_output": BAD}
+    assert make(as_sheet(row), stage="dpo").train_dataset[0] == {"prompt": PROMPT, "chosen": GOOD, "rejected": BAD}
+
+
+def test_everyday_names_make_no_pair_in_a_row_that_has_a_reply(make, smol):
+    row = {"prompt": "q", "completion": " a", "accepted": 3, "rejected": 1}
+    assert trained(smol, make([row]).train_dataset[0]) == [" a<|im_end|>"]
+    assert make([row | {"label": True}], stage="kto").train_dataset["completion"] == [" a"]
 
 
 def test_a_rejected_reply_needs_a_chosen_one(make):

@@ -1,6 +1,7 @@
 """One entry of `datasets`, and the options that it inherits from the recipe."""
 
 import codecs
+import difflib
 import os
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
@@ -141,7 +142,7 @@ class DatasetConfig(SharedOptions):
     def _our_columns(cls, columns: dict[str, str | None]) -> dict[str, str | None]:
         columns = {COLUMN_ALIASES.get(ours, ours): theirs for ours, theirs in columns.items()}
         for ours, theirs in columns.items():
-            if theirs and ours not in (*COLUMNS, *MESSAGE_KEYS):  # any name may be null
+            if ours not in (*COLUMNS, *MESSAGE_KEYS) and (theirs or _is_misspelt(ours)):  # any name may be null
                 raise ValueError(f"{show(ours)} is not one of our names; write `ours: yours`. {suggest(ours, COLUMNS)}")
         return columns
 
@@ -168,3 +169,9 @@ class DatasetConfig(SharedOptions):
         # A dumped default would override the recipe's own value when it is read back.
         inherited = SharedOptions.model_fields.keys() - self.model_fields_set
         return {key: value for key, value in serialize(self).items() if key not in inherited}
+
+
+def _is_misspelt(name: str) -> bool:
+    """Unlike `sytem`, a longer or shorter word such as `inputs` may well be a column of its own."""
+    nearest = difflib.get_close_matches(name, COLUMNS, n=1, cutoff=0.9)
+    return any(not (name.startswith(ours) or ours.startswith(name)) for ours in nearest)

@@ -9,7 +9,7 @@ from tuning_data.encode.chat.encoder import ChatEncoder, Rendered
 from tuning_data.encode.examples import Examples, RecordEncoder
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, ConfigError
-from tuning_data.read.notes import CALL, PART, ROW, UnreadKey
+from tuning_data.read.notes import UnreadKey
 from tuning_data.store.block import RowFlag
 
 
@@ -30,7 +30,7 @@ class DatasetEncoder(RecordEncoder):
             self.chats.renderer.check_next()
 
     def reads(self, key: UnreadKey) -> bool:
-        return key.place not in (ROW, PART, CALL) and bool(self._template) and self.chats.other_keys.is_read(*key)
+        return bool(self._template) and self.chats.other_keys.is_read(*key)
 
     def dated_sample(self) -> str:
         """For a template that prints today's date, a rendering that changes with it."""

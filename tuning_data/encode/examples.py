@@ -36,7 +36,7 @@ class RecordEncoder(ABC):
         """Raises `BadRow` or `Dropped`."""
 
     def reads(self, key: UnreadKey) -> bool:
-        """Whether a key that the record's reader passed over has an effect here."""
+        """Whether a key that the record's reader passed on has an effect here."""
         return False
 
     def identity(self, record: Record) -> Any:

@@ -21,6 +21,9 @@ _NOTES = {
     RowFlag.REASONING_MOVED: "with reasoning moved to where the template reads it, or removed by `reasoning: drop`",
     RowFlag.NO_END_TOKEN: "with a reply that the template ends with no token",
     RowFlag.TOOLS_NOT_SHOWN: "with `tools` that the template does not show; describe them in the system prompt",
+    RowFlag.RESULT_MISPLACED: (
+        "with a tool result that reads as another call's, since the template shows no ids; give each call its result"
+    ),
     RowFlag.SPLIT: "split into several rows that fit `max_length`",
 }
 

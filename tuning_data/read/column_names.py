@@ -1,11 +1,12 @@
 """Which of a row's columns are which of ours."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tuning_data.config import COLUMN_ALIASES, COLUMNS, MESSAGE_KEYS, DatasetConfig
 from tuning_data.errors import BadRow, show
-from tuning_data.read.columns import find_column, plain_name
+from tuning_data.read.api_rows import with_messages
+from tuning_data.read.columns import find_column, is_list_of_messages, plain_name
 from tuning_data.read.shards import Record
 
 # The column that tells each format. A row is read by the first of these that it has and the stage can use.
@@ -27,7 +28,8 @@ _OPTIONAL = {
 _MAX_KNOWN = 256
 ALPACA_ALIASES = {"prompt": "instruction", "query": "input", "context": "input", "completion": "output"}
 
-# Other tools' names for `chosen` and `rejected`. Most are everyday words, so they count only as a pair.
+# Other tools' names for `chosen` and `rejected`. Most are everyday words, so they count only as a pair,
+# and only in a row that has nothing else to train.
 _PAIRS = (
     *((f"chosen_{word}", f"rejected_{word}") for word in ("response", "messages", "answer", "output", "completion")),
     *((f"{word}_chosen", f"{word}_rejected") for word in ("response", "text")),
@@ -35,28 +37,28 @@ _PAIRS = (
     ("preferred", "dispreferred"),
     ("preferred", "rejected"),
     ("accepted", "rejected"),
-    ("winner", "loser"),
 )
+_TRAINED_COLUMNS = "completion", "output", "label", "text", "segments", "input_ids"
 _REJECTED_ALONE = "rejected_response", "rejected_messages"  # the row's own reply is then the chosen one
 # Names that mean other things too, and so count only in a row that has no telling column.
-_CONVERSATIONS = "contents", "input", "items"
+_CONVERSATIONS = "contents", "items"
 _QUESTIONS = "question", "query"
 _BESIDE_A_GUESS = {
-    "system": ("system_prompt", "system_instruction", "instructions"),
+    "system": ("system_prompt", "system_instruction"),
     "output": ("answer",),
 }
 OTHER_SPELLINGS = (*_QUESTIONS, "answer", *_REJECTED_ALONE, *(name for pair in _PAIRS for name in pair))
 
 
 class Found(dict[str, Any]):
-    """A row's values under our names. It knows the row's own names, and which values were taken to make a record."""
+    """A row's values under our names. It knows the row's own names, and which values were used to make a record."""
 
-    __slots__ = "taken", "theirs"
+    __slots__ = "theirs", "used"
     theirs: dict[str, str]
-    taken: list[str]
+    used: list[str]
 
-    def take(self, name: str, default: Any = None) -> Any:
-        self.taken.append(name)
+    def use(self, name: str, default: Any = None) -> Any:
+        self.used.append(name)
         return self.get(name, default)
 
 
@@ -83,16 +85,15 @@ class ColumnNames:
         self._known: dict[tuple[str, ...], _Match] = {}
 
     def find(self, row: Record) -> tuple[Found, Record]:
-        """Also the row, which is flattened if its `input` is a whole request to an API."""
+        """Also the row, which is another if it was a request to an API."""
         match = self._known.get(tuple(row)) or self._matched(row)
         names = match.names
         if not match.is_told:
-            request = row.get(names.get("input", ""))
-            if isinstance(request, Mapping) and "messages" in request:
-                return self.find({name: value for name, value in row.items() if value is not request} | dict(request))
+            if "input" in names and (request := with_messages(row, names["input"], names.get("output", ""))):
+                return self.find(request)
             names = self._guessed(names, row, match.left_unread)
         found = Found()
-        found.theirs, found.taken = names, []
+        found.theirs, found.used = names, []
         for ours, theirs in names.items():
             if row[theirs] is not None:
                 found[ours] = row[theirs]
@@ -116,8 +117,10 @@ class ColumnNames:
         for spelling in (*COLUMNS, *COLUMN_ALIASES, "query", "context"):
             if (ours := COLUMN_ALIASES.get(spelling, spelling)) not in names and (name := find_column(rest, spelling)):
                 names[ours] = name
-        if "chosen" not in names:
-            names |= _find_pair(rest) | {ours: names[ours] for ours in self._mapped if ours in names}
+        if "chosen" not in names and names.keys().isdisjoint(_TRAINED_COLUMNS):
+            names |= _find_pair(rest)
+        if "rejected" not in names and (name := _first_of(rest, _REJECTED_ALONE)):
+            names["rejected"] = name
         if "instruction" in (self._chosen or names.keys() - self.unread):
             self._rename_for_alpaca(names)
         read = {ours: theirs for ours, theirs in names.items() if ours not in self._hidden}
@@ -141,14 +144,12 @@ class ColumnNames:
     def _guessed(self, names: dict[str, str], row: Record, left_unread: frozenset[str]) -> dict[str, str]:
         """For a row with no telling column: a conversation or a question under another name."""
         columns = [name for name, value in row.items() if value is not None and name not in left_unread]
-        chosen, output = (row.get(names.get(ours, "")) for ours in ("chosen", "output"))
+        chosen = row.get(names.get("chosen", ""))
         if isinstance(chosen, list) and len(chosen) > 1:  # the sides hold the prompt
             return names
-        questions = (*_QUESTIONS, "input") if chosen is not None or isinstance(output, list) else _QUESTIONS
-        if name := _first_of([name for name in columns if _is_list_of_mappings(row[name])], _CONVERSATIONS):
-            telling = "messages"
-        elif name := _first_of(columns, questions):
-            telling = "messages" if isinstance(output, list) else "instruction"
+        conversation = _first_of([name for name in columns if is_list_of_messages(row[name])], _CONVERSATIONS)
+        question = _first_of(columns, _QUESTIONS if chosen is None else (*_QUESTIONS, "input"))
+        telling, name = ("messages", conversation) if conversation else ("instruction", question)
         if not name or telling in self._hidden:
             return names
         guessed = {ours: theirs for ours, theirs in names.items() if theirs != name} | {telling: name}
@@ -165,14 +166,8 @@ def _find_pair(columns: list[str]) -> dict[str, str]:
         chosen, rejected = (find_column(columns, spelling) for spelling in spellings)
         if chosen and rejected:
             return {"chosen": chosen, "rejected": rejected}
-    return {"rejected": name} if (name := _first_of(columns, _REJECTED_ALONE)) else {}
+    return {}
 
 
 def _first_of(columns: list[str], spellings: Iterable[str]) -> str | None:
     return next(filter(None, (find_column(columns, spelling) for spelling in spellings)), None)
-
-
-def _is_list_of_mappings(value: Any) -> bool:
-    if isinstance(value, str):  # a table's cell
-        return value.startswith(('[{"role"', '[{"parts"', '[{"type"'))
-    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)

@@ -9,6 +9,7 @@ from typing import Any
 from tuning_data.errors import BadRow, show
 from tuning_data.read.json_files import check_depth, parse_json
 
+_MESSAGES_IN_A_CELL = re.compile(r'\s*\[\s*\{\s*"(role|from|content|parts|type|id)"\s*:')
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
 
@@ -49,6 +50,13 @@ def take(fields: dict[str, Any], *spellings: str) -> Any:
         if key in fields:
             return fields.pop(key)
     return None
+
+
+def is_list_of_messages(value: Any) -> bool:
+    """Or the JSON text of one, as a table's cell holds it."""
+    if isinstance(value, str):
+        return bool(_MESSAGES_IN_A_CELL.match(value))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
 def as_text(value: Any, what: str) -> str:

@@ -1,30 +1,38 @@
 """Rows as people store them, to the record that a task needs. Records have TRL's column names."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 from tuning_data.config import DatasetConfig
-from tuning_data.config.section import listed
 from tuning_data.errors import BadRow, ConfigError, Dropped, show
 from tuning_data.read.column_names import ALPACA_ALIASES, ColumnNames, Found
-from tuning_data.read.columns import as_flag, as_nested, as_structure, as_text, filled, find_column, plain_name
+from tuning_data.read.columns import (
+    as_flag,
+    as_nested,
+    as_structure,
+    as_text,
+    filled,
+    find_column,
+    is_list_of_messages,
+    plain_name,
+)
 from tuning_data.read.handlers import Handler
 from tuning_data.read.images import gather_images
-from tuning_data.read.json_files import check_depth
+from tuning_data.read.json_files import check_depth, parse_json
 from tuning_data.read.messages import Message, MessageReader
 from tuning_data.read.notes import PART, ROW, TEMPLATE_ARGUMENTS, Note, Notes
 from tuning_data.read.preferences import as_margin, separated, with_own_reply_chosen
 from tuning_data.read.shards import Record
 from tuning_data.read.tools import note_unusual_keys, read_tools
+from tuning_data.read.unread_columns import unread_columns
 
 _TOKEN_COLUMNS = (
     *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", "position_ids"),
 )
-# Columns that often repeat a part of the conversation, and are then no loss.
-_REPEATS = frozenset(
-    {"system", "prompt", "context", "query", "documents", "question", "completion", "output", "answer"}
-)
+_OF_MESSAGES = re.compile(r"(messages|preferred_output)$", re.IGNORECASE)  # columns that never hold plain text
+_PARTS_IN_A_CELL = re.compile(r'\[\{\s*"(type":\s*")?text"|\{("role":\s*"\w+",\s*)?"parts":')
 _CHAT = "the conversation"
 _JUDGED_BAD = "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`"
 
@@ -80,20 +88,12 @@ class RecordReader:
         except DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
         if self._images.has_processor or self._messages.met_images or found.get("images"):
-            record = self._with_images(record, found.take("images"))
-        if len(row) > 1:
-            self._note_unread_columns(found, row, record)
+            record = self._with_images(record, found.use("images"))
+        if len(row) > 1 and len(row) > len(found.keys() & found.used):
+            nulls = self._column_names.left_unread(row)
+            names = [name for name in row if name not in nulls and self._notes.is_worth_noting(name)]
+            self._notes.unread(ROW, unread_columns(names, row, found, record))
         return record, self._notes.found
-
-    def _note_unread_columns(self, found: Found, row: Record, record: Record) -> None:
-        read = [found.theirs.get(ours) for ours in found.taken]
-        for name, value in row.items():
-            if name in read or not self._notes.is_worth_noting(name) or record.get(name) is value:
-                continue
-            ours = next((ours for ours, theirs in found.theirs.items() if theirs == name), plain_name(name))
-            is_repeat = ours in _REPEATS and all(_holds(record, each) for each in listed(value))
-            if not (is_repeat or name in self._column_names.left_unread(row)):
-                self._notes.unread(ROW, {name: value})
 
     def _with_images(self, record: Record, column: Any) -> Record:
         lists = [
@@ -134,7 +134,7 @@ class RecordReader:
             except (DoesNotFit, BadRow):
                 pass
         columns = show([name for name, value in row.items() if value is not None])
-        remedy = "Map your names with `columns`, such as `columns: {prompt: question, completion: answer}`."
+        remedy = "Map your names with `columns`, such as `columns: {instruction: problem, output: solution}`."
         if not fitting:
             format_name = "any known format" if self._config.format == "auto" else f"format {self._config.format}"
             return f"the columns {columns} do not make {format_name}. {remedy}"
@@ -146,9 +146,9 @@ class RecordReader:
     def document(self, found: Found, row: Record) -> Record:
         """`text`, or `input_ids` with whatever masks go with them."""
         if "input_ids" in found:
-            return {name: as_structure(found.take(name), list, f"`{name}`") for name in _TOKEN_COLUMNS if name in found}
+            return {name: as_structure(found.use(name), list, f"`{name}`") for name in _TOKEN_COLUMNS if name in found}
         if "text" in found:
-            return {"text": as_text(found.take("text"), "`text`")}
+            return {"text": as_text(found.use("text"), "`text`")}
         raise DoesNotFit
 
     def supervised(self, found: Found, row: Record) -> Record:
@@ -158,7 +158,7 @@ class RecordReader:
         record = self._exchange(found)
         if record is None and "segments" in found:
             return {
-                "segments": [self._segment(item) for item in as_structure(found.take("segments"), list, "`segments`")]
+                "segments": [self._segment(item) for item in as_structure(found.use("segments"), list, "`segments`")]
             }
         if record is None:
             if found.keys() & {"instruction", "prompt", "chosen"}:  # its `text` would be a part taken for the whole
@@ -170,7 +170,7 @@ class RecordReader:
         if "chosen" in found and not _ends_with_reply(record.get("messages", [])):
             raise DoesNotFit
         if "label" in found and plain_name(found["label"]) in ("0", "0.0", "1", "1.0", "true", "false"):
-            is_bad = not as_flag(found.take("label"), "`label`")
+            is_bad = not as_flag(found.use("label"), "`label`")
             self._notes.found += [_JUDGED_BAD] * (is_bad and self._config.format == "auto")
         return self._with_context(record, found)
 
@@ -189,10 +189,10 @@ class RecordReader:
         """A pair, or its `chosen_ids` and `rejected_ids`; and a `margin` if the row has one."""
         if "chosen_ids" in found and "rejected_ids" in found:
             sides = "chosen_ids", "rejected_ids"
-            record = {name: as_structure(found.take(name), list, f"`{name}`") for name in sides}
+            record = {name: as_structure(found.use(name), list, f"`{name}`") for name in sides}
         else:
             record = self.pair(found, row)
-        return record | ({"margin": as_margin(found["margin"])} if found.take("margin", "") != "" else {})
+        return record | ({"margin": as_margin(found["margin"])} if found.use("margin", "") != "" else {})
 
     def pair(self, found: Found, row: Record) -> Record:
         """`prompt`, `chosen` and `rejected`."""
@@ -210,7 +210,7 @@ class RecordReader:
 
     def judged(self, found: Found, row: Record) -> Record:
         """`prompt`, `completion` and `label`; or a pair."""
-        if "chosen" in found or ("rejected" in found and "label" not in found):
+        if "chosen" in found or ("rejected" in found and "label" not in found):  # the row's own reply is chosen
             return self.pair(found, row)
         record = self._exchange(found) if "label" in found else None
         if record is None:
@@ -219,7 +219,7 @@ class RecordReader:
             record = {"prompt": messages[:-1], "completion": messages[-1:]}
         if isinstance(record.get("completion"), list | None) and not _ends_with_reply(record.get("completion")):
             raise BadRow("the conversation must end with the assistant's reply that `label` judges.")
-        return self._with_context(record, found) | {"label": as_flag(found.take("label"), "`label`")}
+        return self._with_context(record, found) | {"label": as_flag(found.use("label"), "`label`")}
 
     def prompt_only(self, found: Found, row: Record) -> Record:
         """`prompt`, with the row's other columns for the reward functions."""
@@ -239,14 +239,16 @@ class RecordReader:
     def _exchange(self, found: Found) -> Record | None:
         """`messages`, or `prompt` and `completion`, where the row has both sides."""
         if "messages" in found:
-            is_asked = type(found["messages"]) is str and isinstance(found.get("output"), list)
-            messages = self._conversation(found) if is_asked else self._messages.read(found.take("messages"), _CHAT)
+            messages = self._messages.read(found.use("messages"), _CHAT)
             if len(found) > 1 and not _ends_with_reply(messages):
                 messages += self._reply_beside(found)
             return {"messages": messages}
         if "instruction" in found and "output" in found:
-            self._notes.check_reply(answer := as_text(found.take("output"), "`output`"))
-            return {"messages": [*_alpaca_prompt(found), {"role": "assistant", "content": answer}]}
+            answer = {"role": "assistant", "content": as_text(found.use("output"), "`output`")}
+            messages = [*_alpaca_prompt(found), answer]
+            for reply in messages[1::2]:
+                self._notes.check_reply(reply["content"])
+            return {"messages": messages}
         if "prompt" in found and "completion" in found:
             self._notes.check_reply(found["completion"])
             return _same_kind(**{name: self._side(found, name) for name in ("prompt", "completion")})
@@ -265,22 +267,17 @@ class RecordReader:
     def _prompt(self, found: Found) -> Any:
         if "prompt" in found:
             return self._side(found, "prompt")
+        if isinstance(found.get("messages"), str) and not found["messages"].lstrip().startswith("["):
+            return [{"role": "user", "content": found.use("messages")}]
         if "messages" in found:
-            return self._conversation(found)
+            return self._messages.read(found.use("messages"), _CHAT)
         return _alpaca_prompt(found) if "instruction" in found else None
-
-    def _conversation(self, found: Found) -> list[Message]:
-        """`messages`, where that may also be a question's text."""
-        value = found.take("messages")
-        if isinstance(value, str) and not value.lstrip().startswith("["):
-            return [{"role": "user", "content": value}]
-        return self._messages.read(value, _CHAT)
 
     def _side(self, found: Found, name: str) -> Any:
         """A column that holds either text or messages."""
-        value, what = found.take(name), f"`{name}`"
-        is_json_cell = isinstance(value, str) and value.startswith(('[{"role"', '[{"content"', '[{"from"'))
-        if self._config.format in ("messages", "sharegpt") and is_json_cell:
+        value, what = found.use(name), f"`{name}`"
+        holds_messages = self._config.format in ("messages", "sharegpt") or _OF_MESSAGES.search(found.theirs[name])
+        if holds_messages and is_list_of_messages(value):
             return self._messages.read(value, what)
         return self._messages.read(value, what) if isinstance(value, list | dict) else as_text(value, what)
 
@@ -295,24 +292,26 @@ class RecordReader:
         if not messages:
             raise BadRow("the conversation is empty, or its two sides share no prompt.")
         if (found.get("system") or self._config.default_system) and messages[0]["role"] not in ("system", "developer"):
-            record[lead] = [self._system_message(found.take("system") or self._config.default_system), *messages]
+            record[lead] = [self._system_message(found.use("system") or self._config.default_system), *messages]
         if len(found) == 1:
             return record
-        if "tools" in found and (tools := read_tools(found.take("tools"))):
+        if "tools" in found and (tools := read_tools(found.use("tools"))):
             record["tools"] = tools
             note_unusual_keys(tools, self._notes)
         if found.get("chat_template_kwargs"):
-            kwargs = as_nested(found.take("chat_template_kwargs"), dict, "`chat_template_kwargs`")
+            kwargs = as_nested(found.use("chat_template_kwargs"), dict, "`chat_template_kwargs`")
             record["chat_template_kwargs"] = filled(kwargs)
         if isinstance(found.get("documents"), list) and found["documents"] and isinstance(found["documents"][0], dict):
-            documents = as_nested(found.take("documents"), list, "`documents`")
+            documents = as_nested(found.use("documents"), list, "`documents`")
             record["chat_template_kwargs"] = record.get("chat_template_kwargs", {}) | {"documents": documents}
         if "chat_template_kwargs" in record:
-            self._notes.unread(TEMPLATE_ARGUMENTS, record["chat_template_kwargs"])
+            self._notes.passed_on(TEMPLATE_ARGUMENTS, record["chat_template_kwargs"])
         return record
 
     def _system_message(self, system: Any) -> Message:
         """From text, from a list of parts, or from a message of any role."""
+        if isinstance(system, str) and _PARTS_IN_A_CELL.match(system):
+            system = parse_json(system, "`system`")
         if not isinstance(system, list | dict):
             return {"role": "system", "content": as_text(system, "`system`")}
         message = {"parts": system} if isinstance(system, list) or "text" in system else system
@@ -339,13 +338,13 @@ class RecordReader:
 
 def _alpaca_prompt(found: Found) -> list[Message]:
     messages = []
-    for pair in as_structure(found.take("history", []), list, "`history`"):
+    for pair in as_structure(found.use("history", []), list, "`history`"):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise BadRow(f"`history` must hold pairs of a question and its answer, not {show(pair)}.")
         messages += [
             {"role": role, "content": as_text(text, "`history`")} for role, text in zip(("user", "assistant"), pair)
         ]
-    texts = (as_text(found.take(name, ""), f"`{name}`") for name in ("instruction", "input"))
+    texts = (as_text(found.use(name, ""), f"`{name}`") for name in ("instruction", "input"))
     return [*messages, {"role": "user", "content": "\n".join(filter(None, texts))}]
 
 
@@ -358,13 +357,6 @@ def _same_kind(**fields: Any) -> Record:
         name: [{"role": roles[name], "content": value}] if isinstance(value, str) else value
         for name, value in fields.items()
     }
-
-
-def _holds(value: Any, part: Any) -> bool:
-    if isinstance(value, str):
-        return isinstance(part, str) and part.strip() in value
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return value == part or any(_holds(item, part) for item in items)
 
 
 def _is_judgement(label: Any, row: Record) -> bool:

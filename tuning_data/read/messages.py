@@ -14,10 +14,10 @@ from tuning_data.config.dataset import ROLES
 from tuning_data.errors import BadRow, show
 from tuning_data.read.columns import as_flag, as_structure, as_text, plain_name, take
 from tuning_data.read.json_files import check_depth
-from tuning_data.read.notes import Notes
+from tuning_data.read.notes import CALL, PART, Notes
 from tuning_data.read.parts import TRAIN_KEYS, Content, kind_of, read_parts, result_content
 from tuning_data.read.pieces import Piece, joined
-from tuning_data.read.tools import read_calls
+from tuning_data.read.tools import has_definitions, read_calls
 
 Message = dict[str, Any]
 
@@ -68,17 +68,19 @@ class MessageReader:
                 pass
             messages += self._messages(raw, f"message {number} of {what}")
             is_plain = False
-        return messages if is_plain else self._finished(messages, what)
+        return messages if is_plain else self._finished(messages)
 
     def _messages(self, raw: Any, what: str) -> list[Message]:
         if not isinstance(raw, dict | Mapping):
             raise BadRow(f"{what} must have a role and content, but is {show(raw)}.")
         check_depth(raw)
-        fields = {}
+        fields: dict[str, Any] = {}
         for key, value in raw.items():
             name = key if key in _OWN_KEYS else plain_name(key)
             name = self._keys.get(name, name)
             if value is not None and name not in self._unread:
+                if name == "content" and name in fields and fields[name] != value:  # it has both `content` and `value`
+                    self._notes.unread(PART, {name: fields[name]})
                 fields[name if name in _OWN_KEYS else key] = value
         if "role" in fields or "parts" in fields:  # Gemini's first speaker may go unnamed
             messages = self._with_role(fields.pop("role", "user"), fields, what)
@@ -88,6 +90,8 @@ class MessageReader:
             messages = self._with_role(role, {"parts": [item], **flags}, what)
         elif len(fields) > 1 and all(plain_name(key) in self._roles for key in fields):  # {"human": ..., "gpt": ...}
             messages = [each for role in fields for each in self._with_role(role, {"content": fields[role]}, what)]
+        elif str(fields.get("type")).endswith(("_call", "_output")):
+            raise BadRow(f"{what} is of the type {show(fields['type'])}. Only calls of functions can be trained on.")
         else:
             raise BadRow(
                 f"{what} has no role; its keys are {show(list(raw))}. "
@@ -109,6 +113,8 @@ class MessageReader:
             del fields["type"]
         if fields.get("refusal") and not fields.get("content"):
             fields["content"] = fields.pop("refusal")
+        if role == "system" and not fields.keys().isdisjoint(TOOLS_IN_MESSAGE) and "parts" not in fields:
+            fields.setdefault("content", "")
         if type(fields.get("content")) is str and role != "function_call":
             content, own = _NO_PARTS, {"content": fields.pop("content")}
         else:
@@ -132,6 +138,8 @@ class MessageReader:
         if role == "function_call":
             block = _THINKING_BLOCK.fullmatch(value) if isinstance(value, str) else None
             calls = read_calls(block[2] if block else value, what, self._notes)
+            if len(calls) == 1 and "id" not in calls[0] and (identity := take(fields, "tool_call_id", "call_id")):
+                calls = [{"id": identity, **calls[0]}]
             return Content(thoughts=[block[1].strip("\n")] if block else [], calls=calls), {}
         if value is None:
             return Content(), {}
@@ -148,9 +156,11 @@ class MessageReader:
         return content, {"content": content.text_or_parts} if content.shown or not value else {}
 
     def _take_calls(self, fields: dict[str, Any], what: str) -> list[dict[str, Any]]:
-        if CALLS_AS_TEXT in fields and not (isinstance(fields[CALLS_AS_TEXT], str) and fields[CALLS_AS_TEXT].strip()):
-            listed = fields.pop(CALLS_AS_TEXT)
-            fields["tool_calls"] = fields.get("tool_calls") or listed
+        if CALLS_AS_TEXT in fields and not _is_calls_as_text(fields[CALLS_AS_TEXT]):
+            other = fields.pop(CALLS_AS_TEXT)
+            if has_definitions(other) and not fields.get("tool_calls"):
+                return read_calls(other, what, self._notes)
+            self._notes.unread(CALL, {CALLS_AS_TEXT: other})
         for key in ("tool_calls", "function_call"):
             if fields.get(key):
                 return read_calls(fields.pop(key), what, self._notes)
@@ -158,13 +168,16 @@ class MessageReader:
 
     def _passed_on(self, rest: dict[str, Any], role: str) -> dict[str, Any]:
         """The keys that are left for the template. All are noted, but for those that are sure to be read."""
-        read = (CALLS_AS_TEXT,) if role == "assistant" else ("name",) if role == "tool" else TOOLS_IN_MESSAGE
-        self._notes.unread(role, {key: value for key, value in rest.items() if key not in read})
-        return {key: value for key, value in rest.items() if key not in _OWN_KEYS}
+        tools = [key for key in TOOLS_IN_MESSAGE if has_definitions(rest.get(key))]
+        read = [CALLS_AS_TEXT] if role == "assistant" else ["name"] if role == "tool" else tools
+        passed_on = {key: rest.pop(key) for key in list(rest) if key not in _OWN_KEYS}
+        self._notes.passed_on(role, {key: value for key, value in passed_on.items() if key not in read})
+        self._notes.unread(role, rest)
+        return passed_on
 
-    def _finished(self, messages: list[Message], what: str) -> list[Message]:
+    def _finished(self, messages: list[Message]) -> list[Message]:
         if Piece in map(type, messages):
-            messages = joined(messages, what)
+            messages = joined(messages)
         for message in messages:
             if isinstance(content := message.get("content"), list):
                 self.met_images |= any("text" not in part for part in content)
@@ -175,6 +188,10 @@ class MessageReader:
 
 def has_calls(message: Message) -> bool:
     return "tool_calls" in message or CALLS_AS_TEXT in message
+
+
+def _is_calls_as_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip(" \n[]"))
 
 
 def _take_reasoning(fields: dict[str, Any], what: str) -> str:

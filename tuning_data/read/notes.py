@@ -4,29 +4,31 @@ Each reader takes the keys that it understands out of a row, message, part, call
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tuning_data.errors import show
 from tuning_data.read.columns import plain_name
 from tuning_data.read.handlers import Handler
 
-# Places of keys, besides the roles of messages. A chat template is given the keys of the last three, and of messages.
+# Places of keys, besides the roles of messages.
 ROW, PART, CALL = "row", "content part", "tool call"
 TOOL, FUNCTION, TEMPLATE_ARGUMENTS = "tool definition", "tool's function", "`chat_template_kwargs`"
 
 # Names that say where a row came from or how an API handled it, and nothing about what to learn.
 _BOOKKEEPING = re.compile(
-    r"(.*_)?(u?u?ids?|guid|idx|index|hash|timestamp|ts|time|date|datetime|url|uri|version|signature|meta|metadata)"
-    r"|(created|updated|modified)(_at|_on)?|.*ed_at|source|data_?source|_?dataset(_name)?|split|licen[cs]e|lang(uage)?"
-    r"|model|usage|status|object|finish_reason|stop_reason|cache_control|encrypted_content|mime_type|strict"
-    r"|__index_level_\d+__|unnamed:_\d+"
+    r"(.*_)?(u?u?ids?|guid|hash|timestamp|ts|version|signature|meta|metadata)|.*ed_(at|on)|created|updated|modified"
+    r"|((row|sample|source|create|creation|update|start|end)_)?(idx|index|time|date|datetime|url|uri)"
+    r"|source|data_?source|_?dataset(_name)?|split|licen[cs]e|lang(uage)?|__index_level_\d+__|unnamed:_\d+"
+    r"|model|usage|status|object|(finish|stop)_reason|cache_control|encrypted_content|mime_type|strict|caller|logprobs"
+    r"|parallel_tool_calls|tool_choice|max_(\w+_)?tokens|temperature|top_[pk]|stream|store|output_text"
+    r"|generation_config|inference_config|safety_settings"
 )
 _MAX_KNOWN = 1024
 
 
 class UnreadKey(NamedTuple):
-    """A key that no reader took. The chat template may still read it, unless its place is a row, part or call."""
+    """A key that no reader took. As text, it is the note that says so."""
 
     place: str
     name: str
@@ -72,9 +74,16 @@ class Notes:
         return self._is_worth_noting[name]
 
     def unread(self, place: str, rest: Mapping[str, Any]) -> None:
+        self.found += map(str, self._keys(place, rest))
+
+    def passed_on(self, place: str, rest: Mapping[str, Any]) -> None:
+        """These reach the chat template, so whether they go unread is yet to be seen."""
+        self.found += self._keys(place, rest)
+
+    def _keys(self, place: str, rest: Mapping[str, Any]) -> Iterator[UnreadKey]:
         for name, value in rest.items():
             if self.is_worth_noting(name) and not _is_empty(value):
-                self.found.append(UnreadKey(place, str(name), value))
+                yield UnreadKey(place, str(name), value)
 
     def check_reply(self, text: Any) -> None:
         if isinstance(text, str) and (not text or text.isspace()):

@@ -48,15 +48,18 @@ def kind_of(part: Any) -> str | None:
         return None
     if part.get("type") is not None:
         return _KINDS.get(str(part["type"]))
-    return next((_KINDS[key] for key, value in part.items() if key in _KINDS and value is not None), None)
+    keys = (key for key, value in part.items() if isinstance(value, Mapping) or (key == "text" and value is not None))
+    return next((_KINDS[key] for key in keys if key in _KINDS), None)
 
 
 def read_parts(parts: list[Any], what: str, notes: Notes) -> Content:
     content = Content()
     for raw in parts:
         part = filled(raw) if isinstance(raw, dict | Mapping) else {"text": raw}
-        if not part.keys().isdisjoint(TRAIN_KEYS):
-            raise BadRow(f"a part of {what} has `train` or `weight`. Flag whole messages, or use `format: segments`.")
+        if flag := next(filter(part.__contains__, TRAIN_KEYS), None):
+            raise BadRow(f"a part of {what} has `{flag}`. Flag whole messages, or use `format: segments`.")
+        if part and not any(key == "type" or notes.is_worth_noting(key) or key in _KINDS for key in part):
+            continue  # such as a signature alone
         kind, spelling = kind_of(part), part.pop("type", None)
         if kind in ("call", "result", "file") or "reasoningContent" in part:
             _unwrap(part, what)
@@ -108,7 +111,8 @@ def _unwrap(part: dict[str, Any], what: str) -> None:
 def _thought(part: dict[str, Any], what: str) -> str:
     thought = take(part, "thinking", "reasoning", "reasoningText", "text", "value")
     if thought is None:  # a Responses item has the reasoning, or a summary of it, or neither
-        thought = part.pop("content", None) or part.pop("summary", [])
+        whole, summary = part.pop("content", None), part.pop("summary", [])
+        thought = whole or summary
     pieces = thought if isinstance(thought, list) else [thought]
     texts = (piece.get("text") if isinstance(piece, Mapping) else piece for piece in pieces)
     return "\n\n".join(as_text(text, f"the reasoning of {what}") for text in texts)

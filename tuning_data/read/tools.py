@@ -13,6 +13,7 @@ Tool = dict[str, Any]
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_DECLARATIONS = "functionDeclarations", "function_declarations"
 _WRAPPER_KEYS = frozenset({"type", "function"})
 _USUAL_KEYS = frozenset({"name", "description", "parameters"})
 _MAX_REMEMBERED_CHARS = 50_000
@@ -22,19 +23,28 @@ def read_tools(value: Any) -> list[Tool]:
     return _tools_in_text(value) if isinstance(value, str) and len(value) < _MAX_REMEMBERED_CHARS else _tools(value)
 
 
+def has_definitions(value: Any) -> bool:
+    """Whether a message's `tools` or `function_calls` are mappings, and not a count or a list of names."""
+    if isinstance(value, str):
+        return value.lstrip(" \n[").startswith("{")
+    return isinstance(value[0] if isinstance(value, list) and value else value, Mapping)
+
+
 def note_unusual_keys(tools: list[Tool], notes: Notes) -> None:
     for tool in tools:
         function = tool.get("function")
         if isinstance(function, dict) and not (tool.keys() <= _WRAPPER_KEYS and function.keys() <= _USUAL_KEYS):
-            notes.unread(TOOL, {key: value for key, value in tool.items() if key not in _WRAPPER_KEYS})
-            notes.unread(FUNCTION, {key: value for key, value in function.items() if key not in _USUAL_KEYS})
+            notes.passed_on(TOOL, {key: value for key, value in tool.items() if key not in _WRAPPER_KEYS})
+            notes.passed_on(FUNCTION, {key: value for key, value in function.items() if key not in _USUAL_KEYS})
 
 
 def _tools(value: Any) -> list[Tool]:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_json(value, "`tools`")
-    if isinstance(value, Mapping):  # one tool, or Bedrock's `toolConfig`
-        value = value.get("tools", [value] if value else [])
+    if isinstance(value, Mapping) and not value.keys().isdisjoint(("tools", "functionCallingConfig")):
+        value = value.get("tools", [])  # a `toolConfig`. Gemini's has only settings
+    elif isinstance(value, Mapping) and not value.keys().isdisjoint(("name", "function", *_DECLARATIONS)):
+        value = [value]
     return [
         each for tool in as_structure(value, list, "`tools`") for each in _as_openai(as_nested(tool, dict, "a tool"))
     ]
@@ -47,7 +57,7 @@ def _as_openai(tool: Tool) -> Iterator[Tool]:
     """A tool that is no function, such as a built-in search, stays as it is."""
     if "function" in tool:
         yield tool
-    elif declarations := tool.get("functionDeclarations") or tool.get("function_declarations"):
+    elif declarations := next(filter(None, map(tool.get, _DECLARATIONS)), None):
         for each in as_structure(declarations, list, "`functionDeclarations`"):
             yield _wrapped(_with_plain_types(as_structure(each, dict, "a tool")))
         if others := {key: value for key, value in filled(tool).items() if value is not declarations}:

@@ -49,7 +49,8 @@ class RowFlag:
     TOOLS_NOT_SHOWN = 16
     REASONING_MOVED = 32
     SPLIT = 64  # by `overflow: split`
-    REPLIES_MERGED = 128  # of its rows for each reply, some became one
+    RESULT_MISPLACED = 128
+    REPLIES_MERGED = 256  # of its rows for each reply, some became one
 
 
 class Rejection(msgspec.Struct, array_like=True):

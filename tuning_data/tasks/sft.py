@@ -7,6 +7,7 @@ from typing import Any
 
 from tuning_data.encode.chat.encoder import Rendered
 from tuning_data.encode.chat.merging import merged
+from tuning_data.encode.chat.quirks import past_reasoning
 from tuning_data.encode.chat.splitting import Excerpt, Splitter
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.formatted_text import from_markers, from_segments
@@ -52,6 +53,9 @@ class SupervisedEncoder(DocumentEncoder):
             text.spans = None
         elif config.train_on == "last" and text.spans:
             text.spans = text.spans[-2:]
+        if config.reasoning == "context" and text.spans:
+            pairs = zip(text.spans[::2], text.spans[1::2])
+            text.spans = [edge for start, stop in pairs for edge in (past_reasoning(text.text, start, stop), stop)]
         return Examples([text])
 
     @cached_property
@@ -75,6 +79,7 @@ class SupervisedEncoder(DocumentEncoder):
         examples = Examples([])
         rows = self._rows(messages, record, trained, examples)
         if limit := self._split_length:
+            messages, record = self.chats.with_tools_gathered(messages, record)
             for row in rows:
                 self._add_split(row, messages, record, limit, examples)
         else:

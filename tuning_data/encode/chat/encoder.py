@@ -86,6 +86,11 @@ class ChatEncoder:
         chat, _ = self._restated(self._chat(messages, record))
         return chat.with_messages(self.quirks.adapt(chat.messages))
 
+    def with_tools_gathered(self, messages: list[Message], record: Record) -> tuple[list[Message], Record]:
+        """So that a message can be left out without the tools that it defines."""
+        chat = self.other_keys.with_tools_placed(self._chat(messages, record))
+        return chat.messages, record | {"tools": chat.tools}
+
     def _prefix(self, messages: list[Message], index: int, record: Record) -> Rendered:
         """A row that ends with one of the messages, and trains only that."""
         chat, reply_map, flags = self._with_reply_map(messages[: index + 1], record, False)
@@ -126,7 +131,9 @@ class ChatEncoder:
         restate = without_reasoning if self._reasoning == "drop" else self.quirks.restate_reasoning
         messages = [restate(message) if message["role"] == "assistant" else message for message in chat.messages]
         flags = RowFlag.REASONING_MOVED if messages != chat.messages else 0
-        return self.other_keys.with_tools_placed(chat.with_messages(self._results.restated(messages))), flags
+        messages, is_misleading = self._results.restated(messages)
+        flags |= RowFlag.RESULT_MISPLACED if is_misleading else 0
+        return self.other_keys.with_tools_placed(chat.with_messages(messages)), flags
 
     def _located(self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, flags: int) -> Rendered:
         if reply_map.lost or reply_map.unclosed or reply_map.joined:

@@ -8,7 +8,7 @@ from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.read.columns import to_json
 from tuning_data.read.messages import TOOLS_IN_MESSAGE, Message
 from tuning_data.read.notes import FUNCTION, TEMPLATE_ARGUMENTS, TOOL
-from tuning_data.read.tools import read_tools
+from tuning_data.read.tools import has_definitions, read_tools
 
 _PROBE = "Zx1"
 _MAX_KNOWN = 4096
@@ -43,7 +43,7 @@ class OtherKeys:
         """Tools that a message defines join the row's, unless the template looks for them in the message."""
         for index, message in enumerate(chat.messages):
             if len(message) > 2 and message["role"] not in ("assistant", "tool"):
-                for key in filter(message.__contains__, TOOLS_IN_MESSAGE):
+                for key in (key for key in TOOLS_IN_MESSAGE if has_definitions(message.get(key))):
                     chat = self._with_tools_of(chat, index, key)
         return chat
 

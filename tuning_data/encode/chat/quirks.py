@@ -13,6 +13,7 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 REASONING_FIELDS = "reasoning_content", "thinking"  # `apply_chat_template` gives a template both
 
 _INLINE_REASONING = re.compile(rf"(\s*{THINK_OPEN})?((?:(?!{THINK_OPEN}).)*?){THINK_CLOSE}(.*)", re.DOTALL)
+_THROUGH_REASONING = re.compile(rf".*?{THINK_CLOSE}\s*", re.DOTALL)
 AWKWARD_TEXT = "\x85 \n\u3000é 日本 🙂 <b>&amp;\"q\" 'x' \\n {{ y }} %s\r\n\tend \ufeff\u00a0\n"
 _AWKWARD_VALUES = {
     "z": 1e-12,
@@ -192,6 +193,12 @@ def without_reasoning(message: Message) -> Message:
     kept = {key: value for key, value in message.items() if key != "reasoning_content"}
     is_stray = block and not block[1] and "reasoning_content" in message  # the text before it is then the answer
     return kept | {"content": block[3].lstrip("\n")} if block and not is_stray else kept
+
+
+def past_reasoning(text: str, start: int, stop: int) -> int:
+    """Where the answer starts, in a stretch of text that may begin with inline reasoning."""
+    block = _THROUGH_REASONING.match(text, start, stop)
+    return block.end() if block else start
 
 
 def _shows(text: str, *words: str) -> bool:

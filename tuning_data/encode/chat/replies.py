@@ -12,7 +12,7 @@ from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
-from tuning_data.encode.chat.quirks import AWKWARD_TEXT, REASONING_FIELDS, THINK_CLOSE, TemplateQuirks, say
+from tuning_data.encode.chat.quirks import AWKWARD_TEXT, REASONING_FIELDS, TemplateQuirks, past_reasoning, say
 from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.encode.chat.skeleton import PLACEHOLDER, Skeleton, Slot
 from tuning_data.encode.chat.stencil import Span, Stencil
@@ -22,7 +22,6 @@ from tuning_data.errors import BadRow
 from tuning_data.read.messages import Message
 
 _PROBE = "Zq0000qZ"
-_THROUGH_THINK_CLOSE = re.compile(rf".*{THINK_CLOSE}\s*", re.DOTALL)
 
 _Span = TypeVar("_Span")
 
@@ -251,8 +250,9 @@ class ReplyFinder:
     def _answer_start(self, chat: Chat, index: int, rendered: _SkeletonText, gap: int, reply_start: int) -> int:
         """Past the reasoning, and past what the template writes before any answer, such as an empty block."""
         start, stop = rendered.gaps[gap]
-        if block := _THROUGH_THINK_CLOSE.match(rendered.text, max(start, reply_start), stop):
-            return block.end()
+        start = max(start, reply_start)
+        if (answer := past_reasoning(rendered.text, start, stop)) > start:
+            return answer
         key = _gap_key(chat, index, text := rendered.gap_text(gap))
         if key not in self._answer_openings:
             self._answer_openings[key] = self._measure_answer_opening(chat, index, rendered.found[gap][0])

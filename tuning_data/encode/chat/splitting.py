@@ -29,7 +29,7 @@ class Splitter:
         self._system = len(list(takewhile(lambda message: message["role"] in ("system", "developer"), messages)))
         later = range(self._system + 1, len(messages))
         self._turns = [self._system, *(at for at in later if _opens_turn(messages, at))]
-        self._steps = [at for at in later if _is_reply(messages[at]) and not _is_reply(messages[at - 1])]
+        self._steps = [at for at in later if _is_reply(messages[at]) and not has_calls(messages[at - 1])]
 
     def excerpts(self, trained: list[int]) -> Iterator[Excerpt]:
         """In order. A reply that does not fit with the least history gets an excerpt that is too long."""

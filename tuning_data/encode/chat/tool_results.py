@@ -1,7 +1,7 @@
 """Tool results in the order and form that a template needs, if the model is to tie each to its call."""
 
 import re
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any
 
 from tuning_data.encode.chat.quirks import TemplateQuirks, say, tool_call
@@ -23,14 +23,19 @@ class ToolResults:
         tag = re.search(r"<(\w+)>\s*Zt1\s*</\1>", text)
         self._wrapped = tag and re.compile(rf"\s*<{tag[1]}>\s*(.*?)\s*</{tag[1]}>\s*", re.DOTALL)
 
-    def restated(self, messages: list[Message]) -> list[Message]:
-        """As many messages, with each role in its place."""
+    def restated(self, messages: list[Message]) -> tuple[list[Message], bool]:
+        """As many messages, with each role in its place; and whether a result still reads as another call's."""
         restated = [self._unwrapped(message) if message["role"] == "tool" else message for message in messages]
-        for start, message in enumerate(messages, 1):
-            if "tool_calls" in message and len(message["tool_calls"]) > 1:
-                results = list(takewhile(lambda each: each["role"] == "tool", islice(restated, start, None)))
-                restated[start : start + len(results)] = self._ordered(results, message["tool_calls"])
-        return restated
+        calls: list[dict[str, Any]] = []
+        is_misleading = False
+        for at, message in enumerate(messages):
+            if message["role"] == "tool" and len(calls) > 1:
+                results = list(takewhile(lambda each: each["role"] == "tool", restated[at:]))
+                restated[at : at + len(results)] = results = self._ordered(results, calls)
+                ids = [(call.get("id"), result.get("tool_call_id")) for call, result in zip(calls, results)]
+                is_misleading |= not self._shows_ids and any(own and other and own != other for own, other in ids)
+            calls = calls + message.get("tool_calls", []) if message["role"] == "assistant" else []
+        return restated, is_misleading
 
     def _unwrapped(self, result: Message) -> Message:
         """The template adds these tags itself. Those between two results in one message stay, and part them."""
