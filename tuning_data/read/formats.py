@@ -80,14 +80,14 @@ class RecordReader:
                 raise Dropped(f"handler {handler.name}")
             row = handled
         found, row = self._column_names.find(row)
-        if found.get("videos") or found.get("audios"):
+        if len(row) > 1 and (found.get("videos") or found.get("audios")):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
         self._messages.met_images, self._notes.found = False, []
         try:
             record = self._kind(self, found, row)
         except DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
-        if self._images.has_processor or self._messages.met_images or found.get("images"):
+        if self._images.has_processor or self._messages.met_images or (len(row) > 1 and found.get("images")):
             record = self._with_images(record, found.use("images"))
         if len(row) > 1 and len(row) > len(found.keys() & found.used):
             nulls = self._column_names.left_unread(row)
@@ -164,15 +164,20 @@ class RecordReader:
             if found.keys() & {"instruction", "prompt", "chosen"}:  # its `text` would be a part taken for the whole
                 raise DoesNotFit
             return self._whole_text(found, row)
-        # Judged data holds replies to avoid, so it is read as plain conversations only by an explicit `format`.
-        if "label" in found and self._config.format == "auto" and _is_judgement(found["label"], row):
+        if len(found) > 1:
+            self._check_judgements(record, found, row)
+        return self._with_context(record, found)
+
+    def _check_judgements(self, record: Record, found: Found, row: Record) -> None:
+        """Judged data holds replies to avoid, so it is read as plain conversations only by an explicit `format`."""
+        is_guessed = self._config.format == "auto"
+        if "label" in found and is_guessed and _is_judgement(found["label"], row):
             raise DoesNotFit
         if "chosen" in found and not _ends_with_reply(record.get("messages", [])):
             raise DoesNotFit
         if "label" in found and plain_name(found["label"]) in ("0", "0.0", "1", "1.0", "true", "false"):
             is_bad = not as_flag(found.use("label"), "`label`")
-            self._notes.found += [_JUDGED_BAD] * (is_bad and self._config.format == "auto")
-        return self._with_context(record, found)
+            self._notes.found += [_JUDGED_BAD] * (is_bad and is_guessed)
 
     def _whole_text(self, found: Found, row: Record) -> Record:
         record = self.document(found, row)

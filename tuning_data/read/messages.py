@@ -57,8 +57,8 @@ class MessageReader:
         if type(value) is not list:
             value = [value] if isinstance(value, Mapping) else as_structure(value, list, what)
         messages: list[Message] = []
-        is_plain = True
-        for number, raw in enumerate(value, 1):
+        is_plain, surplus = True, 0  # one of theirs may be several of ours
+        for raw in value:
             try:  # nearly every message is two keys in one of the two spellings
                 role, content = (raw["role"], raw["content"]) if "role" in raw else (raw["from"], raw["value"])
                 if len(raw) == 2 and type(content) is str and content and not content.isspace():
@@ -66,8 +66,9 @@ class MessageReader:
                     continue
             except (KeyError, TypeError):
                 pass
-            messages += self._messages(raw, f"message {number} of {what}")
-            is_plain = False
+            ours = self._messages(raw, f"message {len(messages) - surplus + 1} of {what}")
+            messages += ours
+            is_plain, surplus = False, surplus + len(ours) - 1
         return messages if is_plain else self._finished(messages)
 
     def _messages(self, raw: Any, what: str) -> list[Message]:

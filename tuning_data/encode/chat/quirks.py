@@ -99,7 +99,8 @@ class TemplateQuirks:
                 message = {"tool_call_id": call["id"], "name": call["function"]["name"]} | message
             if "content" in message and (self._needs_parts or type(message["content"]) is not str):
                 message["content"] = self._content(message["content"], message["role"].replace("developer", "system"))
-            message["role"] = self._roles.get(message["role"], message["role"])
+            if message["role"] in self._roles:
+                message["role"] = self._roles[message["role"]]
             adapted.append(message)
         return adapted
 

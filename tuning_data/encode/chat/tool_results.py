@@ -29,12 +29,15 @@ class ToolResults:
         calls: list[dict[str, Any]] = []
         is_misleading = False
         for at, message in enumerate(messages):
-            if message["role"] == "tool" and len(calls) > 1:
+            if len(calls) > 1 and message["role"] == "tool":
                 results = list(takewhile(lambda each: each["role"] == "tool", restated[at:]))
                 restated[at : at + len(results)] = results = self._ordered(results, calls)
                 ids = [(call.get("id"), result.get("tool_call_id")) for call, result in zip(calls, results)]
                 is_misleading |= not self._shows_ids and any(own and other and own != other for own, other in ids)
-            calls = calls + message.get("tool_calls", []) if message["role"] == "assistant" else []
+            if "tool_calls" in message:
+                calls += message["tool_calls"]
+            elif calls and message["role"] != "assistant":
+                calls = []
         return restated, is_misleading
 
     def _unwrapped(self, result: Message) -> Message:
