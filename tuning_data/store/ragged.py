@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 
-def offsets_of(lengths: ArrayLike) -> np.ndarray:
+def offsets_of(lengths: ArrayLike, dtype: type = np.int64) -> np.ndarray:
     """`[2, 3]` gives `[0, 2, 5]`."""
     lengths = np.asarray(lengths)
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    offsets: np.ndarray = np.zeros(len(lengths) + 1, dtype)
+    np.cumsum(lengths, dtype=dtype, out=offsets[1:])
     return offsets
 
 

@@ -43,14 +43,15 @@ class ByteOffsets:
             sizes[row] = len(text.encode())
             is_certain[row] = self._is_normalized(text) and (self._is_byte_level or _SPACE_MARK not in text)
 
-        edges = offsets_of(self._sizes.take(ids.values))
+        # The narrow sum takes a quarter of the time. The margin is for normalizers that lengthen text.
+        edges = offsets_of(self._sizes.take(ids.values), np.int32 if sizes.sum() < 2**26 else np.int64)
         bases = edges[ids.offsets]
         added_space = np.diff(bases) - sizes
         for row in np.flatnonzero(added_space).tolist():  # only a space that the tokenizer puts first is accounted for
             is_certain[row] &= added_space[row] == 1 and self._starts_with_space[ids[row][0]] and texts[row][0] != " "
 
         owners = char_spans.owners
-        byte_spans += (bases[:-1] + added_space)[owners, None]
+        byte_spans = (byte_spans + (bases[:-1] + added_space)[owners, None]).astype(edges.dtype)
         starts = np.searchsorted(edges, byte_spans[:, 0], "right") - 1 - ids.offsets[owners]
         stops = np.searchsorted(edges, byte_spans[:, 1], "left") - ids.offsets[owners]
         starts[char_spans.values[:, 0] == 0] = 0
