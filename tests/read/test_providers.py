@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import pyarrow.parquet
@@ -498,3 +499,48 @@ def test_everyday_names_yield_to_a_telling_column(make, smol):
 
 def test_an_exchange_may_be_one_mapping():
     assert read([{"human": "a", "assistant": "b"}]) == chat("a", "b")["messages"]
+
+
+@pytest.mark.parametrize(
+    ("turns", "order", "counted"), [("abc A ? C B", "ABC", 0), ("ab B ? A", "BA", 1), ("a ? b A", "A", 1)]
+)
+def test_results_that_a_question_parts_are_sorted_or_counted(make, llama2, turns, order, counted):
+    """Small letters are a reply's calls, and a capital is the result of one."""
+
+    def message(turn):
+        if turn.islower():
+            return reply("", tool_calls=[{"id": letter, **OSLO} for letter in turn])
+        return result(f"={turn}", tool_call_id=turn.lower()) if turn.isupper() else user(turn)
+
+    messages = [user("?"), *map(message, turns.split()), reply("So.")]
+    data = make([{"messages": messages}], llama2, chat_template=template("qwen2_5"))
+    assert "".join(re.findall("=(.)", llama2.decode(data.train_dataset[0]["input_ids"]))) == order
+    assert sum(data.report.datasets["rows"].notes.values()) == counted
+
+
+def test_a_request_does_not_overwrite_the_row_s_columns(make):
+    def served(inner):
+        row = {"input": {"messages": PROMPT, "tools": inner}, "tools": TOOLS, "chosen": GOOD, "rejected": BAD}
+        return make([row], stage="dpo", chat_template=QWEN).train_dataset[0]
+
+    assert json.loads(served([])["tools"]) == TOOLS
+    with pytest.raises(DataError, match="'tools' is both a column and a key of `input`"):
+        served([{"name": "other"}])
+
+
+def test_a_failed_and_empty_result_of_bedrock_s_is_empty_and_noted():
+    notes, block = Notes((), ()), {"toolResult": {"toolUseId": "a", "status": "error", "content": [{"text": ""}]}}
+    assert MessageReader({}, {}, notes).read([user([block])], "it") == [result("", tool_call_id="a")]
+    assert ["`is_error`" in note for note in notes.found] == [True]
+
+
+def test_a_part_of_no_known_kind_is_never_passed_over(make):
+    with pytest.raises(DataError, match=r"a part of type \['url'\]"):
+        make([{"messages": [user([{"text": "a"}, {"url": "a.png"}]), reply("b")]}]).prepare()
+
+
+def test_a_flag_that_a_preference_cannot_heed_is_counted(make):
+    data = make([{"messages": [user("q"), reply("a", loss=False)], "rejected_response": "b"}], stage="dpo")
+    assert [("only stage sft" in note, count) for note, count in data.report.datasets["rows"].notes.items()] == [
+        (True, 1)
+    ]

@@ -23,6 +23,8 @@ class ReplyEncoder(DatasetEncoder):
         trained = [len(prompt) + at for at, message in enumerate(reply) if message["role"] == "assistant"]
         if not trained:
             raise BadRow(f"`{side}` holds no reply of the assistant.")
+        if not all(reply[at - len(prompt)].get("train", True) for at in trained):
+            examples.notes = ["with a reply that is flagged as untrained, which only stage sft heeds; remove such rows"]
         return self._sequence(self.chats.render_whole(prompt + reply, record, trained), examples)
 
     def _for_trainer(self, record: Record, *sides: str) -> Record:

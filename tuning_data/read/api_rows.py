@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tuning_data.errors import BadRow, show
 from tuning_data.read.columns import as_structure, find_column, is_list_of_messages
 from tuning_data.read.shards import Record
 
@@ -14,7 +15,7 @@ def with_messages(row: Record, input_name: str, output_name: str) -> Record | No
     if isinstance(given, str) and given.startswith("{") and '"messages":' in given:  # a table's cell
         given = as_structure(given, dict, "`input`")
     if isinstance(given, Mapping):  # a preference's
-        return rest | dict(given) if "messages" in given else None
+        return _flattened(given, rest) if "messages" in given else None
     if given is None or not (is_list_of_messages(given) or is_list_of_messages(output)):
         return None
     instructions = rest.pop(find_column(rest, "instructions") or "", None)
@@ -25,3 +26,9 @@ def with_messages(row: Record, input_name: str, output_name: str) -> Record | No
     if is_list_of_messages(output):
         messages += as_structure(rest.pop(output_name), list, "`output`")
     return rest | {"messages": messages}
+
+
+def _flattened(request: Mapping[str, Any], rest: Record) -> Record:
+    if twice := [name for name, value in request.items() if value and rest.get(name) and rest[name] != value]:
+        raise BadRow(f"{show(twice[0])} is both a column and a key of `input`, and the two differ. Remove one.")
+    return rest | {name: value for name, value in request.items() if value or not rest.get(name)}

@@ -58,8 +58,8 @@ def read_parts(parts: list[Any], what: str, notes: Notes) -> Content:
         part = filled(raw) if isinstance(raw, dict | Mapping) else {"text": raw}
         if flag := next(filter(part.__contains__, TRAIN_KEYS), None):
             raise BadRow(f"a part of {what} has `{flag}`. Flag whole messages, or use `format: segments`.")
-        if part and not any(key == "type" or notes.is_worth_noting(key) or key in _KINDS for key in part):
-            continue  # such as a signature alone
+        if part and part.keys() <= {"thoughtSignature", "thought_signature"}:
+            continue
         kind, spelling = kind_of(part), part.pop("type", None)
         if kind in ("call", "result", "file") or "reasoningContent" in part:
             _unwrap(part, what)
@@ -123,11 +123,17 @@ def _result(part: dict[str, Any], what: str, notes: Notes) -> dict[str, Any]:
     identity = take(part, "tool_use_id", "call_id", "toolUseId", "tool_call_id", "id")
     output = take(part, "content", "output", "response")
     if is_bedrock and isinstance(output, list) and all(isinstance(each, Mapping) for each in output):
-        output = [{"type": "text", "text": each.get("text") or to_json(each.get("json", each))} for each in output]
+        output = [{"type": "text", "text": _block_text(filled(each))} for each in output]
+    if part.get("status") == "error":  # any other status is bookkeeping
+        part["is_error"] = True
     if not part.get("is_error", True):
         del part["is_error"]
     content = "" if output in (None, []) else result_content(output, what, notes)
     return filled({"role": "tool", "tool_call_id": identity, "name": part.pop("name", None), "content": content})
+
+
+def _block_text(block: dict[str, Any]) -> Any:
+    return block["text"] if "text" in block else to_json(block.get("json", block))
 
 
 def _image(part: dict[str, Any]) -> dict[str, Any]:

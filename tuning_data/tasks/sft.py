@@ -26,7 +26,7 @@ from tuning_data.store.token_store import TokenStore
 from tuning_data.tasks.columns import ImageRows
 from tuning_data.tasks.pt import DocumentEncoder, Pretraining
 
-_REPLY_TOO_LONG = "replies not trained, since each is longer than `max_length` with its question alone; raise that"
+_REPLY_TOO_LONG = "replies not trained, since each is longer than `max_length` with the least history; raise that"
 
 
 class SupervisedEncoder(DocumentEncoder):

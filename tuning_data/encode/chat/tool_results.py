@@ -26,18 +26,18 @@ class ToolResults:
     def restated(self, messages: list[Message]) -> tuple[list[Message], bool]:
         """As many messages, with each role in its place; and whether a result still reads as another call's."""
         restated = [self._unwrapped(message) if message["role"] == "tool" else message for message in messages]
-        calls: list[dict[str, Any]] = []
-        is_misleading = False
+        unanswered: list[dict[str, Any]] = []  # a model takes each result for that of the first of these
+        is_misleading, previous = False, ""
         for at, message in enumerate(messages):
-            if len(calls) > 1 and message["role"] == "tool":
-                results = list(takewhile(lambda each: each["role"] == "tool", restated[at:]))
-                restated[at : at + len(results)] = results = self._ordered(results, calls)
-                ids = [(call.get("id"), result.get("tool_call_id")) for call, result in zip(calls, results)]
-                is_misleading |= not self._shows_ids and any(own and other and own != other for own, other in ids)
             if "tool_calls" in message:
-                calls += message["tool_calls"]
-            elif calls and message["role"] != "assistant":
-                calls = []
+                unanswered = [*(unanswered if previous == "assistant" else ()), *message["tool_calls"]]
+            elif message["role"] == "tool" and unanswered:
+                if previous != "tool" and len(unanswered) > 1:
+                    results = list(takewhile(lambda each: each["role"] == "tool", restated[at:]))
+                    restated[at : at + len(results)] = self._ordered(results, unanswered)
+                ids = unanswered.pop(0).get("id"), restated[at].get("tool_call_id")
+                is_misleading |= not self._shows_ids and all(ids) and ids[0] != ids[1]
+            previous = message["role"]
         return restated, is_misleading
 
     def _unwrapped(self, result: Message) -> Message:
