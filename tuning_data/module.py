@@ -11,12 +11,13 @@ from tuning_data.adapters.stock_trainers import refuse_other_model, refuse_unsup
 from tuning_data.adapters.trainer_kwargs import trainer_kwargs
 from tuning_data.compat import is_of_another_tool, load_recipe
 from tuning_data.config import DataConfig
-from tuning_data.indexed.prepare import prepare_indexed
+from tuning_data.errors import ConfigError
+from tuning_data.indexed.prepare import Prepared, prepare_evaluation, prepare_indexed
 from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
 from tuning_data.settle import for_model, settle, warnings_of, with_saved_folder
-from tuning_data.stream.prepare import prepare_stream
+from tuning_data.stream.prepare import prepare_stream, stream_evaluation
 from tuning_data.vocabulary import check_applied, check_kind, named_tokens
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class DataModule:
 
     @property
     def train_dataset(self) -> Any:
-        """A `datasets.Dataset`; with `streaming`, a `datasets.IterableDataset` of one pass."""
+        """A `datasets.Dataset`; with `streaming`, a `datasets.IterableDataset` of one pass; or None."""
         return self._served().train_dataset
 
     @property
@@ -81,6 +82,7 @@ class DataModule:
 
     def train_dataloader(self, batch_size: int, **options: Any) -> Any:
         """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`."""
+        refuse_without_training_data(self._pipeline)
         loaders.check_batch_size(self.config, batch_size)
         return loaders.train_dataloader(self._served_without_a_model(), batch_size, **options)
 
@@ -91,7 +93,7 @@ class DataModule:
     def _served(self) -> Serving:
         if self._serving is None:
             pipeline = pipeline_in_force(self)
-            data = prepare_stream(pipeline) if pipeline.config.streaming else prepare_indexed(pipeline)
+            data = _prepared(pipeline, to_train=_has_training_data(pipeline))
             if any(entry.chat_template for entry in pipeline.training):
                 pipeline.turn_tokens  # noqa: B018 - for its warning, which a plain loop needs too
             self._serving = Serving(pipeline, data)
@@ -122,3 +124,31 @@ def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
         data._in_force = with_saved_folder(data._pipeline)
         data._warn(warnings_of(data._in_force))
     return data._in_force
+
+
+def serving_of(data: DataModule, *, to_train: bool = True) -> Serving:
+    """For our own commands. Without `to_train`, the module serves its evaluation sets alone from now on."""
+    if not to_train:
+        data._serving = Serving(pipeline := pipeline_in_force(data), _prepared(pipeline, to_train=False))
+    return data._served()
+
+
+def _prepared(pipeline: Pipeline, *, to_train: bool) -> Prepared[Any]:
+    if to_train:
+        return prepare_stream(pipeline) if pipeline.config.streaming else prepare_indexed(pipeline)
+    if pipeline.config.tokenized_path:
+        return prepare_indexed(pipeline).with_train(None)
+    if pipeline.config.streaming and pipeline.training:  # a stream holds out other rows
+        return stream_evaluation(pipeline)[0]
+    return prepare_evaluation(pipeline)
+
+
+def refuse_without_training_data(pipeline: Pipeline) -> None:
+    if not _has_training_data(pipeline):
+        raise ConfigError(
+            "The recipe has only `eval_datasets`. Give `datasets` to train on, or run `tuning-data evaluate`."
+        )
+
+
+def _has_training_data(pipeline: Pipeline) -> bool:
+    return bool(pipeline.config.datasets or pipeline.config.tokenized_path)

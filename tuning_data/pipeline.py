@@ -13,6 +13,7 @@ from tuning_data.encode.chat.turn_tokens import TurnTokens, turn_tokens
 from tuning_data.encode.tokenizer.texts import TextEncoder
 from tuning_data.errors import show
 from tuning_data.hashing import digest
+from tuning_data.plan.run import MERGED_EVAL
 from tuning_data.ranks import is_main_process
 from tuning_data.read.handlers import Handler
 from tuning_data.store.cache import default_cache_dir
@@ -47,6 +48,22 @@ class Pipeline:
         if saved:
             self.training = [_saved_entry(each.name, each.options) for each in saved.provenance.datasets]
 
+    @property
+    def leading(self) -> list[DatasetConfig]:
+        """The datasets whose template and limit the trainer is given: those for training, unless there are none."""
+        return self.training or self.evaluation
+
+    @property
+    def evaluation_names(self) -> list[str]:
+        if self.saved:
+            return list(self.saved.splits)
+        names = [str(entry.name) for entry in (*self.with_held_out_rows, *self.evaluation)]
+        return [MERGED_EVAL] if names and self.config.merge_eval else names
+
+    @property
+    def with_held_out_rows(self) -> list[DatasetConfig]:
+        return [entry for entry in self.training if entry.eval_size]
+
     @cached_property
     def texts(self) -> TextEncoder:
         return TextEncoder(self.tokenizer)
@@ -71,7 +88,7 @@ class Pipeline:
         """The recipe's own, which replaces the tokenizer's in the saved model."""
         if self.saved:
             return self.saved.chat_template
-        settings = {entry.chat_template for entry in self.training}
+        settings = {entry.chat_template for entry in self.leading}
         setting = settings.pop() if len(settings) == 1 else self.config.chat_template
         return self._templates[setting] if setting else None
 
@@ -80,14 +97,14 @@ class Pipeline:
         """Of each training dataset's template."""
         if self.saved:
             return [each.template for each in self.saved.provenance.datasets]
-        return [digest(self.template_of(entry)) for entry in self.training]
+        return [digest(self.template_of(entry)) for entry in self.leading]
 
     @cached_property
     def turn_tokens(self) -> list[TurnTokens]:
         """Of each template in use. The first call warns of any that the vocabulary lacks."""
         if not self.task.support.reads_conversations or self.task.support.encoder_decoder:
             return []
-        used = [(self.template_of(entry), entry.chat_template_kwargs) for entry in self.training]
+        used = [(self.template_of(entry), entry.chat_template_kwargs) for entry in self.leading]
         found = []
         for template, kwargs in {repr(each): each for each in used if each[0]}.values():
             found.append(tokens := turn_tokens(self.texts.reference, template, kwargs))

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -103,10 +103,7 @@ class Report:
                 logger.warning("Dataset %r, of %s rows: %s.", name, f"{own.rows_read:,}", "; ".join(own.remarks()))
 
     def __rich__(self) -> Group:
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-        table.add_column("dataset", overflow="fold")
-        for title in ("read", "kept", "cut", "dropped", "eval", "tokens", "trained", "share", "repeats"):
-            table.add_column(title, justify="right", no_wrap=True)
+        table = table_of("dataset", "read", "kept", "cut", "dropped", "eval", "tokens", "trained", "share", "repeats")
         lines = []
         for name, each in (self.datasets | self.eval_datasets).items():
             counts = each.rows_read, each.rows_kept, each.rows_cut, sum(each.dropped.values()), each.rows_held_out
@@ -136,7 +133,20 @@ class Report:
         return f"Sharing prefixes would save {amount}, and all padding.{advice}"
 
     def __str__(self) -> str:
-        console = Console(width=200, color_system=None, force_jupyter=False)
-        with console.capture() as capture:
-            console.print(self)
-        return "\n".join(line.rstrip() for line in capture.get().splitlines())
+        return as_text(self)
+
+
+def table_of(names: str, *numbers: str) -> Table:
+    """An empty table with these titles: one column of names, and the rest of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column(names, overflow="fold")
+    for title in numbers:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
+
+
+def as_text(table: RenderableType) -> str:
+    console = Console(width=200, color_system=None, force_jupyter=False)
+    with console.capture() as capture:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())

@@ -16,10 +16,10 @@ from tuning_data.config.dataset import CHATML, OWN_OR_CHATML
 from tuning_data.config.stages import support_of, task_for, tasks_of
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import ConfigError, DataError
-from tuning_data.indexed.inspection import OriginsOfSplits
+from tuning_data.indexed.inspection import SavedSplits
 from tuning_data.indexed.saved_folder import current_manifest, folder_of
 from tuning_data.pipeline import Pipeline, own_template
-from tuning_data.read.sources import idle_source_options
+from tuning_data.read.sources import idle_source_options, is_remote, present_files
 from tuning_data.store.tokenized_path import MANIFEST_NAME, Manifest, is_vacant, open_split, read_manifest
 from tuning_data.tasks.task import task_class
 
@@ -33,7 +33,7 @@ def settle(config: DataConfig, tokenizer: Any, processor: Any = None) -> Pipelin
 def for_model(pipeline: Pipeline, model_config: Any) -> Pipeline:
     """The same pipeline, unless the guess from the tokenizer was wrong."""
     config, wanted = pipeline.config, getattr(model_config, "is_encoder_decoder", None)
-    was_guessed = config.encoder_decoder is None and config.datasets
+    was_guessed = config.encoder_decoder is None and not config.has_only_a_folder
     if not was_guessed or wanted == pipeline.task.support.encoder_decoder or wanted not in tasks_of(config.stage):
         return pipeline
     return _pipeline(config.with_keys(encoder_decoder=wanted), pipeline.tokenizer, pipeline.processor)
@@ -44,7 +44,7 @@ def with_saved_folder(pipeline: Pipeline) -> Pipeline:
     tokenizer, processor = pipeline.tokenizer, pipeline.processor
     if (config := with_foreign_folder(pipeline.config)) is not pipeline.config:
         pipeline = _pipeline(config, tokenizer, processor)
-    elif not config.datasets and (manifest := current_manifest(pipeline)):
+    elif config.has_only_a_folder and (manifest := current_manifest(pipeline)):
         try:
             pipeline = _pipeline(_as_saved(config, manifest), tokenizer, processor, manifest)
         except ConfigError as error:
@@ -55,28 +55,38 @@ def with_saved_folder(pipeline: Pipeline) -> Pipeline:
     return pipeline
 
 
-def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, OriginsOfSplits]:
+def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, SavedSplits]:
     """In place of step 3: `inspect` reads datasets, and at most `sample` rows of each.
 
     Where a `tokenized_path` is all that is left of the data, its splits are the datasets.
     """
-    config, origins = with_foreign_folder(pipeline.config), {}
-    if not config.datasets and (manifest := read_manifest(folder := folder_of(pipeline))):
+    config, saved = with_foreign_folder(pipeline.config), {}
+    folder = folder_of(pipeline)
+    if config.has_only_a_folder:
+        manifest = read_manifest(folder)
+    else:
+        manifest = current_manifest(pipeline) if config.tokenized_path and _has_lost_files(pipeline) else None
+    if manifest:
         splits = {"train": "train"} | manifest.splits
-        origins = {name: open_split(folder, manifest, split).origins for name, split in splits.items()}
+        saved = {name: open_split(folder, manifest, split) for name, split in splits.items()}
         config = _reading_saved_rows(config, folder, manifest)
-    elif not config.datasets:
+    elif config.has_only_a_folder:
         config = config.with_keys(datasets=[config.tokenized_path])
     if sample:
         config = config.with_keys(
             datasets=_first(config.datasets, sample), eval_datasets=_first(config.eval_datasets, sample)
         )
-    return _pipeline(config, pipeline.tokenizer, pipeline.processor), origins
+    return _pipeline(config, pipeline.tokenizer, pipeline.processor), saved
+
+
+def _has_lost_files(pipeline: Pipeline) -> bool:
+    local = [each for each in pipeline.training + pipeline.evaluation if each.paths]
+    return any(not (present_files(entry) or any(is_remote(path, entry) for path in entry.paths)) for entry in local)
 
 
 def warnings_of(pipeline: Pipeline) -> list[str]:
     """About the options that have no effect, or less than they seem to."""
-    if not (pipeline.config.datasets or pipeline.saved) or _names_foreign_folder(pipeline):
+    if (pipeline.config.has_only_a_folder and not pipeline.saved) or _names_foreign_folder(pipeline):
         return []  # the folder has yet to say which options are in force
     stored = pipeline.saved.provenance.options if pipeline.saved else {}  # these were judged when it was made
     reasons = idle_options(pipeline.config, pipeline.task.name)
@@ -134,10 +144,11 @@ def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) ->
     provenance = manifest.provenance
 
     def entry(name: str, split: str) -> dict[str, Any]:
-        return {"name": name, "path": str(folder / split), "columns": {"images": None}}
+        return {"name": name, "path": str(folder / split), "columns": {"images": None, "denoiser": None}}
 
-    return config.with_keys(
-        **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing")},
+    return DataConfig(
+        **{key: getattr(config, key) for key in ("cache_dir", "num_workers", "seed")},
+        **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing", "ul2")},
         share_prefixes=provenance.options.get("share_prefixes", config.share_prefixes),
         max_length=max(each.options["max_length"] for each in provenance.datasets + provenance.eval_datasets),
         chat_template=manifest.chat_template,

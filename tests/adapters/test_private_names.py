@@ -32,6 +32,7 @@ from tuning_data.encode.tokenizer.words import encodes_by_word
 
 ALLOWED = {
     "adapters/distributed.py": {"_shared_state"},
+    "adapters/evaluation.py": {"_metrics", "_stored_metrics"},  # `tests/cli/test_evaluate.py` checks the accuracies
     "adapters/iterable_dataset.py": {"_BaseExamplesIterable"},
     "adapters/models.py": {"_attn_implementation"},
     "encode/chat/template_watcher.py": {"_compile_jinja_template"},
@@ -147,7 +148,7 @@ def test_the_trainers_and_their_arguments_have_the_names_that_we_use():
     for key, trainer in TRAINERS.items():
         library = importlib.import_module(trainer.module)
         parameters = inspect.signature(getattr(library, trainer.name)).parameters
-        assert ("peft_config" in parameters) == trainer.takes_peft_config
+        assert ("peft_config" in parameters) == trainer.is_of_trl
         assert ("ref_model" in parameters) == trainer.has_reference_model
         assert ("reward_funcs" in parameters) == trainer.generates
         fields[key] = {field.name: field for field in dataclasses.fields(getattr(library, trainer.arguments))}

@@ -114,6 +114,24 @@ def test_kto_never_pairs_a_prompt_with_its_own_answer(make, smol, count):
     assert len(seen) == 5 and all(row["KL_completion_ids"] != row["completion_ids"] for row in seen)
 
 
+def test_kto_evaluates_every_row_where_a_last_batch_of_one_must_be_avoided(make, smol, caplog):
+    rows = [chat(f"q{n}", f"a{n}") | {"label": n % 2 == 0} for n in range(15)]
+    data, options = make(rows[:9], stage="kto", eval_datasets=[rows[9:]]), {"per_device_train_batch_size": 4}
+    kwargs = data.trainer_kwargs(tiny_llama(smol), arguments(trl.KTOConfig, **options))
+    trainer = trl.KTOTrainer(**kwargs, ref_model=tiny_llama(smol))
+    assert [len(batch["label"]) for batch in trainer.get_eval_dataloader()] == [6]
+    assert [len(batch["label"]) for batch in trainer.get_train_dataloader()] == [4, 4, 2]
+    assert len({str(ids) for ids in trainer.train_dataset["prompt_ids"]}) == 9 and "served twice" in caplog.text
+    data.trainer_kwargs(tiny_llama(smol), arguments(trl.KTOConfig, dataloader_drop_last=True, **options))
+    assert "leave out 6 of the 6 rows" in caplog.text
+
+
+def test_an_evaluation_set_with_a_higher_limit_than_the_trainers_is_warned_of(make, smol, caplog):
+    data = make([PAIR], stage="dpo", max_length=64, eval_datasets=[{"path": [PAIR], "name": "long", "max_length": 99}])
+    data.trainer_kwargs(tiny_llama(smol), arguments(trl.DPOConfig))
+    assert "cuts the rows of 'long' at 64 tokens too" in caplog.text
+
+
 def test_prompts_keep_their_other_columns(make):
     rows = [
         {"prompt": [user("q")], "answer": "007", "tests": {"a": 0.3}},

@@ -24,6 +24,7 @@ def train_dataloader(serving: Serving, batch_size: int, **options: Any) -> Any:
     config = serving.pipeline.config
     if isinstance(serving.train, Stream):
         return StreamLoader(serving.train, serving.collator, batch_size, **options)
+    assert serving.train is not None
     dataset = serving.for_training(_batched(serving, serving.train))
     if config.batch_tokens and isinstance(serving.collator, PackedCollator) and is_main_process():
         logger.warning(

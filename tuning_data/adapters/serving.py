@@ -26,8 +26,8 @@ class Serving:
 
     def __init__(self, pipeline: Pipeline, data: Prepared[Any]) -> None:
         self.pipeline, self.task, self._data = pipeline, pipeline.task, data
-        self.train: Rows | Stream = data.train
-        self.evaluation = data.evaluation
+        self.train: Rows | Stream | None = data.train
+        self.evaluation, self.unjoined = data.evaluation, data.unjoined
         self.epoch = torch.zeros((), dtype=torch.int64)
         # Any id would do, since padding is masked by position.
         ids = pipeline.tokenizer.pad_token_id, pipeline.tokenizer.eos_token_id, 0
@@ -39,6 +39,8 @@ class Serving:
 
     @cached_property
     def train_dataset(self) -> Any:
+        if self.train is None:
+            return None
         return one_pass_dataset(self.train) if isinstance(self.train, Stream) else self.for_training(self.train)
 
     @cached_property

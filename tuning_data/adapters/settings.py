@@ -84,25 +84,30 @@ def set_for_tokens(settings: Settings, pipeline: Pipeline) -> None:
 def set_for_prompts(settings: Settings, pipeline: Pipeline) -> None:
     """For a trainer that generates replies."""
     settings.reset("train_sampling_strategy", "this trainer has its own sampler")
-    if kwargs := next((entry.chat_template_kwargs for entry in pipeline.training), None):
+    if kwargs := next((entry.chat_template_kwargs for entry in pipeline.leading), None):
         own = getattr(settings.args, "chat_template_kwargs", None) or {}
         if differing := [key for key in kwargs.keys() & own.keys() if kwargs[key] != own[key]]:
             logger.warning("The trainer's `chat_template_kwargs` override the recipe's %s.", show(differing))
         settings.set(settings.args, "chat_template_kwargs", kwargs | own, "the trainer applies the template")
 
 
-def set_for_text(settings: Settings, pipeline: Pipeline, trainer: StockTrainer, train_rows: int | None) -> None:
+def set_for_text(settings: Settings, pipeline: Pipeline) -> None:
     """For a trainer that tokenizes and cuts for itself, and treats the rows of every dataset alike."""
-    args, batch_size = settings.args, settings.args.per_device_train_batch_size
+    args = settings.args
     if args.train_sampling_strategy in BY_LENGTH:
         settings.reset("train_sampling_strategy", "this trainer's rows have no length to group by")
-    longest = max((entry.max_length for entry in pipeline.training), default=pipeline.config.max_length)
+    longest = max((entry.max_length for entry in pipeline.leading), default=pipeline.config.max_length)
     settings.set(args, "max_length", longest, "the recipe's limit, by which rows were counted")
     if hasattr(args, "truncation_mode"):  # the trainers without it always keep the start
         settings.set(args, "truncation_mode", "keep_start", "as rows were counted")
-    if trainer.mismatches_rows and batch_size > 1 and (train_rows or 0) % batch_size == 1:
-        settings.set(args, "dataloader_drop_last", True, "a last batch of one would pair a prompt with its own answer")
-    for entry in pipeline.training:
+    for entry in pipeline.evaluation:
+        if entry.max_length > longest:
+            logger.warning(
+                "The trainer cuts the rows of %r at %s tokens too, and drops those whose prompt is that long.",
+                entry.name,
+                longest,
+            )
+    for entry in pipeline.leading:
         if entry.max_length < longest and entry.overflow == "truncate":
             logger.warning(
                 "The trainer cuts every row at %s tokens, so the rows of %r that the report counts as cut at %s "
@@ -110,4 +115,29 @@ def set_for_text(settings: Settings, pipeline: Pipeline, trainer: StockTrainer, 
                 longest,
                 entry.name,
                 entry.max_length,
+            )
+
+
+def without_batch_of_one(dataset: Any, settings: Settings, *, is_evaluated: bool) -> Any:
+    """KTO compares each prompt with the reply of another row of its batch, so a batch needs two rows."""
+    args, reason = settings.args, "a last batch of one would pair a prompt with its own answer"
+    if len(dataset) % args.per_device_train_batch_size != 1 or args.dataloader_drop_last:
+        return dataset
+    if not is_evaluated:
+        settings.set(args, "dataloader_drop_last", True, reason)
+        return dataset
+    # That setting would drop evaluation rows too.
+    if args.process_index == 0:
+        logger.warning("The first training row is served twice, as %s.", reason)
+    return dataset.select([*range(len(dataset)), 0])
+
+
+def warn_of_dropped_rows(args: Any, evaluation_rows: dict[str, int]) -> None:
+    for name, rows in evaluation_rows.items() if args.dataloader_drop_last and args.process_index == 0 else ():
+        if lost := rows % (args.eval_batch_size * args.world_size):
+            logger.warning(
+                "With `dataloader_drop_last`, the trainer's own evaluations leave out %s of the %s rows of %r.",
+                lost,
+                rows,
+                name,
             )

@@ -1,7 +1,7 @@
 """The stock trainers, by the names that tasks and recipes give them; and the arguments that cannot work with ours."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tuning_data.adapters.sharing.check import refusal, why_arguments_differ
 from tuning_data.config.stages import task_for
@@ -19,27 +19,39 @@ class StockTrainer:
     name: str
     arguments: str
     peft_task: str = "CAUSAL_LM"
+    scores: Literal["tokens", "pairs", "judged replies", "samples"] = "tokens"  # what its evaluation is of
+    judging_metric: str | None = None  # the one in its log that users judge by, besides the loss
     has_reference_model: bool = False
-    generates: bool = False  # it writes replies to prompts, which every rank must see, and needs reward functions
-    mismatches_rows: bool = False  # it pairs each prompt with another reply of the same batch
     is_experimental: bool = False  # it takes no stream, no tools, and one evaluation set
 
     @property
-    def takes_peft_config(self) -> bool:
+    def generates(self) -> bool:
+        """It writes replies to prompts, which every rank must see, and needs reward functions."""
+        return self.scores == "samples"
+
+    @property
+    def is_of_trl(self) -> bool:
         return self.module.startswith("trl")
 
+    def metric_for(self, figure: str) -> str:
+        """What its log calls one of our figures. KTO's loss depends on the batch, so ours is another."""
+        if figure == "loss" and self.scores == "judged replies":
+            return "token_loss"
+        return str(self.judging_metric) if figure == "accuracy" else figure
 
+
+_OF_PAIRS: dict[str, Any] = {"scores": "pairs", "judging_metric": "rewards/accuracies"}
 TRAINERS = {
-    "sft": StockTrainer("trl", "SFTTrainer", "SFTConfig"),
+    "sft": StockTrainer("trl", "SFTTrainer", "SFTConfig", judging_metric="mean_token_accuracy"),
     "trainer": StockTrainer("transformers", "Trainer", "TrainingArguments"),
     "seq2seq": StockTrainer("transformers", "Seq2SeqTrainer", "Seq2SeqTrainingArguments", "SEQ_2_SEQ_LM"),
-    "reward": StockTrainer("trl", "RewardTrainer", "RewardConfig", "SEQ_CLS"),
-    "dpo": StockTrainer("trl", "DPOTrainer", "DPOConfig", has_reference_model=True),
-    "orpo": StockTrainer("trl.experimental.orpo", "ORPOTrainer", "ORPOConfig", is_experimental=True),
-    "cpo": StockTrainer("trl.experimental.cpo", "CPOTrainer", "CPOConfig", is_experimental=True),
-    "kto": StockTrainer("trl", "KTOTrainer", "KTOConfig", has_reference_model=True, mismatches_rows=True),
-    "grpo": StockTrainer("trl", "GRPOTrainer", "GRPOConfig", generates=True),
-    "rloo": StockTrainer("trl", "RLOOTrainer", "RLOOConfig", generates=True),
+    "reward": StockTrainer("trl", "RewardTrainer", "RewardConfig", "SEQ_CLS", "pairs", "accuracy"),
+    "dpo": StockTrainer("trl", "DPOTrainer", "DPOConfig", **_OF_PAIRS, has_reference_model=True),
+    "orpo": StockTrainer("trl.experimental.orpo", "ORPOTrainer", "ORPOConfig", **_OF_PAIRS, is_experimental=True),
+    "cpo": StockTrainer("trl.experimental.cpo", "CPOTrainer", "CPOConfig", **_OF_PAIRS, is_experimental=True),
+    "kto": StockTrainer("trl", "KTOTrainer", "KTOConfig", scores="judged replies", has_reference_model=True),
+    "grpo": StockTrainer("trl", "GRPOTrainer", "GRPOConfig", scores="samples", judging_metric="reward"),
+    "rloo": StockTrainer("trl", "RLOOTrainer", "RLOOConfig", scores="samples", judging_metric="reward"),
 }
 
 
@@ -67,7 +79,7 @@ def refuse_other_model(pipeline: Pipeline, model_config: Any) -> None:
 
 def refuse_unsupported(pipeline: Pipeline, args: Any) -> None:
     """This reads no data."""
-    config, evaluation_sets = pipeline.config, _count_evaluation_sets(pipeline)
+    config, evaluation_sets = pipeline.config, len(pipeline.evaluation_names)
     if getattr(args, "chat_template_path", None):
         raise ConfigError(
             "`chat_template_path` would not change prepared rows. Set `chat_template` under `data` instead."
@@ -89,12 +101,13 @@ def refuse_unsupported(pipeline: Pipeline, args: Any) -> None:
         raise ConfigError("The ORPO and CPO trainers take no stream. Remove `streaming`.")
     if trainer.is_experimental and evaluation_sets > 1:
         raise ConfigError("The ORPO and CPO trainers take one evaluation set. Set `merge_eval: true`.")
-    if config.streaming:
+    if config.streaming and pipeline.training:
         _refuse_for_a_stream(args)
+    _refuse_unknown_metric(args, trainer, pipeline.evaluation_names)
     if pipeline.task.serves_text:
         _refuse_differing(pipeline, "chat_template", pipeline.template_digests)
     if trainer.generates:
-        _refuse_differing(pipeline, "chat_template_kwargs", [each.chat_template_kwargs for each in pipeline.training])
+        _refuse_differing(pipeline, "chat_template_kwargs", [each.chat_template_kwargs for each in pipeline.leading])
 
 
 def refuse_unshown_tools(trainer: StockTrainer, sets: list[Rows]) -> None:
@@ -117,16 +130,26 @@ def _refuse_for_a_stream(args: Any) -> None:
         raise ConfigError("`precompute_ref_log_probs` needs all rows at the start. Remove it, or `streaming`.")
 
 
+def _refuse_unknown_metric(args: Any, trainer: StockTrainer, sets: list[str]) -> None:
+    """The trainer would miss it only after its first evaluation. With several sets, it names each metric after one."""
+    if not (sets and args.metric_for_best_model and args.eval_strategy != "no"):
+        return
+    metric, usual = args.metric_for_best_model.removeprefix("eval_"), ["loss", *filter(None, [trainer.judging_metric])]
+    prefixes = tuple(f"{name}_" for name in sets) if len(sets) > 1 else ("",)
+    choices = f"Choose from: {', '.join(f'eval_{prefix}{name}' for prefix in prefixes for name in usual)}."
+    if len(sets) == 1 and metric in (f"{sets[0]}_{name}" for name in usual):
+        raise ConfigError(f"With one evaluation set, `metric_for_best_model` does not name it. {choices}")
+    # TRL gives its own metrics without a name too, so those work, for the last set.
+    if not metric.startswith(prefixes) and (metric.endswith("loss") or not trainer.is_of_trl):
+        raise ConfigError(
+            "There are several evaluation sets, so `metric_for_best_model` must say which one chooses the best model. "
+            f"{choices} Or set `merge_eval: true`."
+        )
+
+
 def _refuse_differing(pipeline: Pipeline, key: str, values: list[Any]) -> None:
     if any(value != values[0] for value in values):
         raise ConfigError(
             f"The trainer of stage {pipeline.config.stage} takes one `{key}`, and the datasets differ. "
             "Set it under `data`."
         )
-
-
-def _count_evaluation_sets(pipeline: Pipeline) -> int:
-    if pipeline.saved:
-        return len(pipeline.saved.splits)
-    count = sum(bool(entry.eval_size) for entry in pipeline.training) + len(pipeline.evaluation)
-    return min(count, 1) if pipeline.config.merge_eval else count

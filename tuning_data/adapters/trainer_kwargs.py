@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from tuning_data.adapters.batching import Batching, BatchLayoutCallback, batching_for
 from tuning_data.adapters.embeddings import EmbeddingsCallback
+from tuning_data.adapters.metric_names import MetricNamesCallback
 from tuning_data.adapters.serving import Serving, one_or_many
 from tuning_data.adapters.settings import (
     BY_LENGTH,
@@ -19,6 +20,8 @@ from tuning_data.adapters.settings import (
     set_for_prompts,
     set_for_text,
     set_for_tokens,
+    warn_of_dropped_rows,
+    without_batch_of_one,
 )
 from tuning_data.adapters.sharing.callback import SharingCallback, stop_folding
 from tuning_data.adapters.stock_trainers import is_arguments_of, refuse_unshown_tools, trainer_of
@@ -55,14 +58,20 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[s
     callbacks += [batching.pack_check] if batching and batching.pack_check else []
     callbacks += [BatchLayoutCallback(bool(batching.pack_check))] if batching and pipeline.config.batch_tokens else []
     callbacks += [_sharing(serving, model, args)] if pipeline.config.share_prefixes else []
+    callbacks += [MetricNamesCallback(list(serving.evaluation))] if len(serving.evaluation) > 1 else []
     callbacks += [embeddings, stop_tokens]
 
-    if isinstance(train, Stream):
+    if train is None:
+        train_dataset = None
+    elif isinstance(train, Stream):
         train_dataset = endless_dataset(train, task, settings, callbacks, adds_seq_lengths=_may_be_cut(serving, args))
     else:
         train_dataset = serving.for_training(_for_trainer(train, serving, args, batching))
+        if trainer_of(task, args).scores == "judged replies":
+            train_dataset = without_batch_of_one(train_dataset, settings, is_evaluated=bool(serving.evaluation))
     evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}
     settings.log()
+    warn_of_dropped_rows(args, {name: len(rows.lengths) for name, rows in evaluation.items()})
     return {
         "model": model,
         "args": args,
@@ -95,13 +104,13 @@ def _processing_class(serving: Serving, args: Any) -> Any:
 
 def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> None:
     pipeline, trainer = serving.pipeline, trainer_of(serving.task, settings.args)
-    train = [] if isinstance(serving.train, Stream) else [serving.train]
+    train = [] if isinstance(serving.train, Stream | None) else [serving.train]
     refuse_unshown_tools(trainer, [*train, *serving.evaluation.values()])
     settings.reset("sortish_sampler", "no trainer reads it; `train_sampling_strategy` groups by length")
     if trainer.generates:
         set_for_prompts(settings, pipeline)
     elif serving.task.serves_text:
-        set_for_text(settings, pipeline, trainer, len(train[0].lengths) if train else None)
+        set_for_text(settings, pipeline)
     else:
         set_for_tokens(settings, pipeline)
     set_for_model(settings, pipeline, trainer, pad_token_id)
@@ -152,11 +161,11 @@ def _may_be_cut(serving: Serving, args: Any) -> bool:
 
 
 def _limits(serving: Serving) -> set[int]:
-    return {entry.max_length for entry in serving.pipeline.training} or {serving.pipeline.config.max_length}
+    return {entry.max_length for entry in serving.pipeline.leading} or {serving.pipeline.config.max_length}
 
 
 def _reply_tokens(serving: Serving) -> ReplyTokens:
-    if not serving.task.teaches_replies:
+    if not serving.task.teaches_replies or serving.train is None:
         return ReplyTokens()
     if isinstance(serving.train, Stream):
         buffer = next(serving.train.buffers.with_size(_SAMPLE_ROWS).of_lane(Lane(), None, EDITION))

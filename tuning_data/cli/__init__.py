@@ -1,9 +1,10 @@
 """The `tuning-data` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -78,6 +79,24 @@ def train(source: SourceArgument, overrides: Overrides = None, model: Model = No
 
 
 @app.command()
+def evaluate(
+    source: SourceArgument,
+    overrides: Overrides = None,
+    model: Model = None,
+    imports: Imports = None,
+    reference: Annotated[str | None, typer.Option(help="For DPO: the model that the training started from.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print exact figures for each evaluation set. Name a trained model or adapter with --model."""
+    from tuning_data.cli.loading import import_modules, recipe_for
+
+    recipe = recipe_for(source, overrides, model, imports, data_key="eval_datasets")
+    from tuning_data.cli.evaluate import run_evaluation
+
+    run_evaluation(recipe, import_modules(imports), reference, as_json=as_json)
+
+
+@app.command()
 def merge(
     adapter: Annotated[str, typer.Argument(help="A LoRA adapter's folder or name.")],
     folder: Annotated[Path, typer.Argument(help="A new folder for the whole model.")],
@@ -107,6 +126,7 @@ def convert(
     """Print another tool's config as a recipe."""
     from tuning_data.compat import recipe_text
 
+    _set_up_output(encoding="utf-8")  # as recipes are read
     sys.stdout.write(recipe_text(source, overrides or ()))
 
 
@@ -118,10 +138,16 @@ def main() -> None:
     logger = logging.getLogger("tuning_data")
     logger.addHandler(_Messages())
     logger.propagate = False
+    _set_up_output(errors="backslashreplace")  # data may hold any character, and a pipe may take few
     try:
         app(prog_name="tuning-data")
     except TuningDataError as error:
         sys.exit(f"Error: {printable(str(error))}")
+
+
+def _set_up_output(**options: Any) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(**options)
 
 
 class _Messages(logging.Handler):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from rich.text import Text
 from tuning_data.cli.loading import model_config, print_report, tokenizer_and_processor
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import printable
-from tuning_data.indexed.inspection import Inspection, Sample, Segment, inspect_data
+from tuning_data.indexed.inspection import Collator, Inspection, Sample, Segment, inspect_data
+from tuning_data.pipeline import Pipeline
 from tuning_data.settle import for_inspection, for_model, settle, warnings_of
 from tuning_data.store.disk import write_whole, writing
 
@@ -23,14 +25,15 @@ _STREAM_SAMPLE = 10_000
 _RUN_CHARS = 600
 _STYLES = {"trained": "bold green", "context": "dim", "cut": "red strike"}
 _WITHOUT_COLOUR = {"trained": "«{}»", "context": "{}", "cut": "[cut: {}]"}
+_IN_ASCII = str.maketrans({"«": "[trained: ", "»": "]", "…": "...", "█": "#"})
 
 
 def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: bool, html: Path | None) -> Inspection:
     pipeline = for_model(settle(recipe.data, *tokenizer_and_processor(recipe)), model_config(recipe))
     for warning in warnings_of(pipeline):
         logger.warning("%s", warning)
-    pipeline, origins = for_inspection(pipeline, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
-    inspection = inspect_data(pipeline, rows, origins)
+    pipeline, saved = for_inspection(pipeline, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
+    inspection = inspect_data(pipeline, rows, saved, _noise_of(pipeline))
     if as_json:
         print(json.dumps(asdict(inspection), indent=2))
     else:
@@ -46,12 +49,21 @@ def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: b
     return inspection
 
 
+def _noise_of(pipeline: Pipeline) -> Collator | None:
+    if not (task := pipeline.task).has_noise:
+        return None
+    from tuning_data import collators  # other tasks are inspected without torch
+
+    return getattr(collators, str(task.collator))(**task.collator_options(pad_token_id=0))
+
+
 def _print(inspection: Inspection) -> None:
     console = Console(highlight=False, soft_wrap=True)
     in_colour = console.color_system is not None and not console.no_color
+    marks = _IN_ASCII if console.options.ascii_only else {}  # as it is for any encoding but UTF-8
     for sample in inspection.samples:
         console.print(Text(_title(sample), "bold cyan"))
-        console.print(Text.assemble(*(_run(run, in_colour) for run in sample.runs)), end="\n\n")
+        console.print(Text.assemble(*(_run(run, in_colour, marks) for run in sample.runs)), end="\n\n")
     print_report(inspection.report)
     console.print()
 
@@ -61,7 +73,7 @@ def _print(inspection: Inspection) -> None:
         histogram.add_row(
             f"{each.shortest:,}-{each.longest:,}",
             f"{each.rows:,}",
-            Text("█" * round(30 * each.rows / most), "cyan", justify="left"),
+            Text("█".translate(marks) * round(30 * each.rows / most), "cyan", justify="left"),
         )
     losses = _table("max_length", "rows too long", "trained tokens lost")
     for loss in inspection.losses:
@@ -80,12 +92,12 @@ def _title(sample: Sample) -> str:
     )
 
 
-def _run(run: Segment, in_colour: bool) -> tuple[str, str]:
+def _run(run: Segment, in_colour: bool, marks: Mapping[int, str]) -> tuple[str, str]:
     text = run.text
     if len(text) > _RUN_CHARS:
-        text = f"{text[: _RUN_CHARS // 2]} … {text[-_RUN_CHARS // 2 :]}"
+        text = text[: _RUN_CHARS // 2] + " … ".translate(marks) + text[-_RUN_CHARS // 2 :]
     text = printable(text)
-    return text if in_colour else _WITHOUT_COLOUR[run.state].format(text), _STYLES[run.state]
+    return text if in_colour else _WITHOUT_COLOUR[run.state].translate(marks).format(text), _STYLES[run.state]
 
 
 def _table(*titles: str) -> Table:

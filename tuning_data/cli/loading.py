@@ -9,13 +9,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from tuning_data.compat import is_config_file, load_recipe
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError
 from tuning_data.ranks import is_main_process
-from tuning_data.report import Report
+from tuning_data.report import Report, as_text
 
 if TYPE_CHECKING:
     from tuning_data.module import DataModule
@@ -24,9 +24,17 @@ if TYPE_CHECKING:
 ADAPTER = "adapter_name_or_path"
 
 
-def recipe_for(source: str, overrides: list[str] | None, model: str | None, imports: list[str] | None) -> Recipe:
+def recipe_for(
+    source: str,
+    overrides: list[str] | None,
+    model: str | None,
+    imports: list[str] | None,
+    *,
+    data_key: str = "datasets",
+) -> Recipe:
+    """`source` is a config, or a data file that goes under `data_key`."""
     import_modules(imports)
-    recipe = load_recipe(source if is_config_file(source) else {"datasets": [source]}, overrides or ())
+    recipe = load_recipe(source if is_config_file(source) else {data_key: [source]}, overrides or ())
     if model:
         recipe = recipe.model_copy(update={"model": recipe.model | {"model_name_or_path": model}})
     if not recipe.model.get("model_name_or_path"):
@@ -55,6 +63,11 @@ def with_base_model(recipe: Recipe) -> Recipe:
             ADAPTER: _local_adapter(name, revision),
         }
     return recipe.model_copy(update={"model": recipe.model | keys})
+
+
+def model_alone(keys: dict[str, Any]) -> Recipe:
+    """A recipe with no `tokenizer` section, and with no data to read."""
+    return Recipe.parse({"model": keys, "data": {"datasets": [[]]}})
 
 
 def _local_adapter(name: str, revision: str | None) -> str:
@@ -143,7 +156,15 @@ def data_module(recipe: Recipe) -> tuple["DataModule", "Pipeline"]:
 def print_report(report: Report, *, as_json: bool = False) -> None:
     if not is_main_process():
         return
-    if sys.stdout.isatty() and not as_json:
-        Console().print(report)
+    if as_json:
+        print(json.dumps(report.to_dict(), indent=2))
     else:
-        print(json.dumps(report.to_dict(), indent=2) if as_json else report)
+        print_table(report)
+
+
+def print_table(table: RenderableType) -> None:
+    """Into a file or a pipe, its lines are not folded to a terminal's width."""
+    if sys.stdout.isatty():
+        Console().print(table)
+    else:
+        print(as_text(table))

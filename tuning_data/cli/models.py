@@ -1,6 +1,5 @@
 """Loading a recipe's model, with its adapter if it has one; and merging the two."""
 
-import logging
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,16 @@ from tuning_data.cli.loading import (
     ADAPTER,
     hub_options,
     loading,
+    model_alone,
     model_config,
     tokenizer_and_processor,
     with_base_model,
 )
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, show
-from tuning_data.ranks import is_main_process
 from tuning_data.store.disk import writing
 from tuning_data.store.tokenized_path import is_vacant
 from tuning_data.vocabulary import fit_model
-
-logger = logging.getLogger(__name__)
 
 _MERGE_FIRST = "Run `tuning-data merge {} FOLDER`, and name that folder as the model."
 
@@ -48,6 +45,8 @@ class ModelSource:
         self._recipe, self._config, self._args, self._tokenizer = recipe, config, args, tokenizer
         self._trainer, self._adapter = trainer, recipe.model.get(ADAPTER)
         self._options = _loading_options(recipe, options, args)
+        if getattr(args, "model_init_kwargs", None) is not None:
+            args.model_init_kwargs = None  # they are used here, and trainers object to them beside a loaded model
         self._lora = None if self._adapter else trl.get_peft_config(options)
         if self._adapter:
             _check_adapter(recipe, trainer, tokenizer)
@@ -55,14 +54,12 @@ class ModelSource:
     def load(self) -> tuple[Any, dict[str, Any]]:
         """The model, and the arguments that go with it to the trainer."""
         args, lora, trainer = self._args, self._lora, self._trainer
-        if getattr(args, "model_init_kwargs", None) is not None:
-            args.model_init_kwargs = None  # they are used here, and trainers object to them beside a loaded model
         if self._adapter:
             return _with_adapter(self._base(), self._adapter, len(self._tokenizer)), {}
         model = self._fitted(lora)
         if lora:
             lora.revision = self._options["revision"]
-            return (model, {"peft_config": lora}) if trainer.takes_peft_config else (get_peft_model(model, lora), {})
+            return (model, {"peft_config": lora}) if trainer.is_of_trl else (get_peft_model(model, lora), {})
         # TRL would load a reference model by name, without the new tokens or the revision.
         if trainer.has_reference_model and not args.precompute_ref_log_probs:
             return model, {"ref_model": self._fitted(None)}
@@ -75,6 +72,33 @@ class ModelSource:
             args.model_init_kwargs = self._options
         return model, {}
 
+    def load_to_evaluate(self, reference: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        """As `load`, with no new weights to train. `reference` is the `model` section of DPO's reference model."""
+        args, size = self._args, len(self._tokenizer)
+        if self._adapter:
+            model = _with_adapter(self._base(), self._adapter, size)
+        else:
+            model = self._fitted(None)
+            if self._lora:  # it starts out changing nothing, and trainers refuse a quantized model without one
+                model = get_peft_model(model, self._lora)
+        if self._trainer.generates:
+            args.beta = 0.0  # rewards need no reference model
+        if not self._trainer.has_reference_model:
+            return model, {}
+        # This keeps TRL from loading a second copy where none is compared with.
+        args.precompute_ref_log_probs, args.sync_ref_model = reference is None, False
+        if reference is None:
+            return model, {}
+        is_under_adapter = self._adapter and ADAPTER not in reference
+        if is_under_adapter and _is_same(reference["model_name_or_path"], self._recipe.model["model_name_or_path"]):
+            return model, {}
+        options = self._options | {"revision": reference.get("model_revision")}
+        other = _load_base(model_alone(reference), self._config, self._trainer.peft_task, options)
+        if ADAPTER in reference:
+            other = _with_adapter(other, reference[ADAPTER], size).merge_and_unload()
+        fit_model(self._recipe, self._tokenizer, other, None)
+        return model, {"ref_model": other}
+
     def _base(self) -> Any:
         return _load_base(self._recipe, self._config, self._trainer.peft_task, self._options)
 
@@ -82,6 +106,10 @@ class ModelSource:
         model = self._base()
         fit_model(self._recipe, self._tokenizer, model, lora)
         return model
+
+
+def _is_same(name: str, other: str) -> bool:
+    return Path(name).resolve() == Path(other).resolve()
 
 
 def _loading_options(recipe: Recipe, options: Any, args: Any) -> dict[str, Any]:
@@ -130,10 +158,8 @@ def _check_adapter(recipe: Recipe, trainer: StockTrainer, tokenizer: Any) -> Non
             f"The adapter {adapter} is for {own}, and {trainer.name} trains {trainer.peft_task}. "
             + _MERGE_FIRST.format(adapter)
         )
-    if len(tokenizer) > len(tokenizer_and_processor(_model_alone(recipe.model))[0]):
+    if len(tokenizer) > len(tokenizer_and_processor(model_alone(recipe.model))[0]):
         raise ConfigError(f"The adapter {adapter} cannot gain new tokens. " + _MERGE_FIRST.format(adapter))
-    if is_main_process():
-        logger.warning("Going on with the adapter %s. Its own LoRA settings hold.", adapter)
 
 
 def _with_adapter(model: Any, adapter: str, vocabulary_size: int) -> Any:
@@ -155,13 +181,8 @@ def _peft_task_of(adapter: str) -> str:
     return config.task_type or "CAUSAL_LM"
 
 
-def _model_alone(keys: dict[str, Any]) -> Recipe:
-    """A recipe with no `tokenizer` section, and with no data to read."""
-    return Recipe.parse({"model": keys, "data": {"datasets": [[]]}})
-
-
 def merge_adapter(model_keys: dict[str, Any], folder: Path) -> None:
-    recipe = with_base_model(_model_alone(model_keys))
+    recipe = with_base_model(model_alone(model_keys))
     adapter = recipe.model.get(ADAPTER)
     if not adapter:
         raise ConfigError(f"{recipe.model['model_name_or_path']} has no adapter_config.json. Name a LoRA adapter.")

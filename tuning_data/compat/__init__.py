@@ -59,7 +59,7 @@ def is_config_file(path: str) -> bool:
         keys = read_keys(file)
     except ConfigError:
         return False
-    is_ours = isinstance(keys.get("data"), dict) or bool(keys.keys() & {"datasets", "tokenized_path"})
+    is_ours = isinstance(keys.get("data"), dict) or bool(keys.keys() & {"datasets", "eval_datasets", "tokenized_path"})
     return is_ours or any(importer.recognises(keys) for importer in _IMPORTERS)
 
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 def refusals(config: DataConfig) -> Iterator[str]:
     """What is wrong whatever the model is."""
-    if not (config.datasets or config.tokenized_path):
-        yield "Give `datasets`, or the `tokenized_path` of an earlier run."
+    if not (config.datasets or config.eval_datasets or config.tokenized_path):
+        yield "Give `datasets`, the `tokenized_path` of an earlier run, or, only to evaluate, `eval_datasets`."
     yield from _refusals_of_datasets(config)
     yield from refusals_of_task(config, task_for(config.stage, encoder_decoder=bool(config.encoder_decoder)))
     yield from _refusals_of_lengths(config)
@@ -104,9 +104,11 @@ def _idle_conditions(config: DataConfig) -> Iterator[tuple[tuple[str, ...], str]
         yield keys, "on a stream's training rows, which the DataLoader's workers tokenize"
     if not config.tokenized_path:
         yield ("rebuild",), "without a `tokenized_path`"
-    if not training:  # the other keys then only describe the folder, and are compared with it
+    if config.has_only_a_folder:  # the other keys then only describe the folder, and are compared with it
         return
-    if len(training) == 1:
+    if not training:
+        yield ("mix", "mix_by", "stop", "eval_size", "streaming"), "without `datasets`"
+    elif len(training) == 1:
         yield ("mix", "mix_by", "stop", "weight"), "with one dataset"
     elif not config.interleaves:
         yield ("mix_by", "stop"), "unless datasets are interleaved, by a `weight` or `mix: interleave`"

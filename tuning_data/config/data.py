@@ -88,6 +88,11 @@ class DataConfig(SharedOptions):
         weighted = any(dataset.weight is not None for dataset in self.datasets)
         return weighted if self.mix is None else self.mix == "interleave"
 
+    @property
+    def has_only_a_folder(self) -> bool:
+        """Whether its `tokenized_path` must be there already, since there are no datasets to build it from."""
+        return bool(self.tokenized_path) and not self.datasets
+
     def resolved(self) -> tuple[list[DatasetConfig], list[DatasetConfig]]:
         """The training and the evaluation datasets, each with a name of its own and the shared options filled in."""
         entries = [*self.datasets, *self.eval_datasets]

@@ -19,7 +19,7 @@ class DatasetEncoder(RecordEncoder):
     def __init__(self, texts: TextEncoder, template: Any, config: DatasetConfig, processor: Any) -> None:
         self._texts, self._template, self._config, self._processor = texts, template, config, processor
         self._reference = texts.reference
-        self._vocabulary_size = len(self._reference.tokenizer)
+        self._vocabulary_size, self.unknown_id = len(self._reference.tokenizer), self._reference.unknown_id
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What it has compiled and learnt cannot be pickled, and is made again."""

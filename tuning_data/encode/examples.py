@@ -29,6 +29,7 @@ class RecordEncoder(ABC):
     """Says what a record's sequences are, and which of their characters are trained. They are tokenized later."""
 
     sequences_per_example = 1
+    unknown_id: int | None = None  # the report counts the rows that hold it
     merges_rows = True  # as `chat/merging.py` does. False only for a stream that began without
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -14,13 +15,16 @@ from tuning_data.pipeline import Pipeline
 from tuning_data.plan.cut import cut_lengths
 from tuning_data.plan.ledger import RowLedger
 from tuning_data.plan.pieces import Plan
+from tuning_data.plan.seeds import generator
 from tuning_data.report import BAD_ROW, Report
-from tuning_data.store.block import EncodedShard, RowFlag
-from tuning_data.store.origins import Origins
+from tuning_data.store.block import IGNORE, EncodedShard, RowFlag
 from tuning_data.store.ragged import sums
+from tuning_data.store.rows import Rows, as_dicts
 
-# By name, for the datasets that are splits of a `tokenized_path`.
-OriginsOfSplits = Mapping[str, Callable[[np.ndarray], Origins | None]]
+# By name, the datasets that are splits of a `tokenized_path`.
+SavedSplits = Mapping[str, Rows]
+# A task's collator, which gives tensors.
+Collator = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 
 _MUCH_LOST = 0.1
 _MESSAGES = {
@@ -81,15 +85,19 @@ class Inspection:
     findings: list[Finding]
 
 
-def inspect_data(pipeline: Pipeline, rows: int, origins: OriginsOfSplits) -> Inspection:
+def inspect_data(pipeline: Pipeline, rows: int, saved: SavedSplits, add_noise: Collator | None) -> Inspection:
+    """`add_noise` is for a task whose rows are not yet what the model sees."""
     tokenized = tokenize(pipeline, pipeline.training + pipeline.evaluation, needs_keys=bool(pipeline.evaluation))
     training = tokenized.ledgers[: len(pipeline.training)]
     plan = plan_tokenized(pipeline, tokenized, len(training))
     reports = plan.report.datasets | plan.report.eval_datasets
-    samples = [sample for ledger in tokenized.ledgers for sample in _samples(pipeline, ledger, rows, origins)]
-    lengths = np.concatenate([_lengths(ledger) for ledger in training])
+    plan.report.train_rows = len(saved["train"].lengths) if saved else plan.report.train_rows or 0
+    samples_of = partial(_noisy_samples, add_noise) if add_noise else _samples
+    samples = [sample for ledger in tokenized.ledgers for sample in samples_of(pipeline, ledger, rows, saved)]
+    measured = training or tokenized.ledgers
+    lengths = np.concatenate([_lengths(ledger) for ledger in measured])
     limits = sorted({max(int(pipeline.config.max_length * factor), 2) for factor in (0.25, 0.5, 1, 2, 4)})
-    findings = [finding for ledger in tokenized.ledgers for finding in _findings(pipeline, ledger, training, origins)]
+    findings = [finding for ledger in tokenized.ledgers for finding in _findings(pipeline, ledger, training, saved)]
     for ledger in tokenized.ledgers:
         own, lost = reports[ledger.name], _loss([ledger], ledger.config.max_length).trained_tokens_lost
         if lost > _MUCH_LOST:
@@ -99,13 +107,13 @@ def inspect_data(pipeline: Pipeline, rows: int, origins: OriginsOfSplits) -> Ins
             findings.append(
                 Finding("bad_rows", ledger.name, own.dropped[BAD_ROW], f"Bad rows were skipped: {own.bad_rows[0]}")
             )
-    return Inspection(samples, plan.report, _histogram(lengths), [_loss(training, limit) for limit in limits], findings)
+    return Inspection(samples, plan.report, _histogram(lengths), [_loss(measured, limit) for limit in limits], findings)
 
 
-def _place(ledger: RowLedger, example: int, origins: OriginsOfSplits) -> str:
+def _place(ledger: RowLedger, example: int, saved: SavedSplits) -> str:
     """For a row of a `tokenized_path`, this is where it was first read from, if the folder says so."""
     row = ledger.example_rows[example]
-    if ledger.name in origins and (own := origins[ledger.name](np.array([row]))):
+    if ledger.name in saved and (own := saved[ledger.name].origins(np.array([row]))):
         first, stop = np.searchsorted(ledger.example_rows, [row, row + 1])
         places = own.places(0)
         # The documents of a pack are examples again, unless they were joined.
@@ -121,7 +129,7 @@ def _lengths(ledger: RowLedger) -> np.ndarray:
     return ledger.store.lengths[_all_sequences(ledger)].reshape(-1, ledger.sequences_per_example).max(axis=1)
 
 
-def _samples(pipeline: Pipeline, ledger: RowLedger, count: int, origins: OriginsOfSplits) -> Iterator[Sample]:
+def _samples(pipeline: Pipeline, ledger: RowLedger, count: int, saved: SavedSplits) -> Iterator[Sample]:
     examples = np.arange(min(count, len(ledger.example_rows)))
     sides = pipeline.task.sides
     kept = pipeline.task.planner.kept_lengths(ledger, examples)
@@ -131,11 +139,31 @@ def _samples(pipeline: Pipeline, ledger: RowLedger, count: int, origins: Origins
         for start, stop in ledger.store.spans[sequence]:
             states[start:stop] = "trained"
         states[kept[at] :] = "cut"
-        place = _place(ledger, at // len(sides), origins)
+        place = _place(ledger, at // len(sides), saved)
         trained = int((states == "trained").sum())
         yield Sample(
             ledger.name, place, sides[at % len(sides)], len(ids), trained, _runs(pipeline.tokenizer, ids, states)
         )
+
+
+def _noisy_samples(
+    add_noise: Collator, pipeline: Pipeline, ledger: RowLedger, count: int, saved: SavedSplits
+) -> Iterator[Sample]:
+    """The input and the target of a dataset's first rows, under one draw of the noise."""
+    examples, rng = np.arange(len(ledger.example_rows)), generator(pipeline.config.seed, "rows", ledger.name)
+    rows = saved.get(ledger.name) or pipeline.task.rows(ledger.store, pipeline.task.planner.rows(ledger, examples, rng))
+    first = np.arange(min(count, len(rows.lengths)))
+    origins = rows.origins(first) if len(first) else None
+    for number, row in enumerate(as_dicts(rows, first, rows.schema.names, arrays=True) if len(first) else ()):
+        batch = add_noise([row | {"noise_key": number}])
+        source, labels = (np.asarray(batch[name][0]) for name in ("input_ids", "labels"))
+        if not pipeline.task.support.encoder_decoder:
+            source, labels = source[labels == IGNORE], labels[labels != IGNORE]
+        place, *more = origins.places(number) if origins else [ledger.place(number)]
+        place += f" and {len(more):,} more" if more else ""
+        for side, ids, state in (("input", source, "context"), ("target", labels, "trained")):
+            runs = _runs(pipeline.tokenizer, ids, np.full(len(ids), state))
+            yield Sample(ledger.name, place, side, len(ids), len(ids) * (state == "trained"), runs)
 
 
 def _runs(tokenizer: Any, ids: np.ndarray, states: np.ndarray) -> list[Segment]:
@@ -177,7 +205,7 @@ def _loss(ledgers: list[RowLedger], limit: int) -> LossAtLength:
 
 
 def _findings(
-    pipeline: Pipeline, ledger: RowLedger, training: list[RowLedger], origins: OriginsOfSplits
+    pipeline: Pipeline, ledger: RowLedger, training: list[RowLedger], saved: SavedSplits
 ) -> Iterator[Finding]:
     signs: dict[str, list[np.ndarray]] = {}
     for shard in ledger.shards:
@@ -188,12 +216,12 @@ def _findings(
         kind: np.unique(ledger.rows_of(sequences[np.concatenate(found)[: len(sequences)]]))
         for kind, found in signs.items()
     }
-    if ledger not in training:
+    if training and ledger not in training:
         trained_keys = np.concatenate([other.keys[other.example_rows] for other in training])
         rows["eval_in_train"] = np.unique(ledger.example_rows[np.isin(ledger.keys[ledger.example_rows], trained_keys)])
     for kind, own in rows.items():
         if len(own):
-            first = _place(ledger, int(np.searchsorted(ledger.example_rows, own[0])), origins)
+            first = _place(ledger, int(np.searchsorted(ledger.example_rows, own[0])), saved)
             message = f"{len(own):,} rows {_MESSAGES[kind]}. The first is {first}."
             yield Finding(kind, ledger.name, len(own), message)
 
@@ -207,8 +235,8 @@ def _signs(pipeline: Pipeline, shard: EncodedShard) -> dict[str, np.ndarray]:
         "doubled_bos": is_long & ids.starts_with(tokenizer.bos_token_id) & (values[firsts + 1] == values[firsts]),
         "doubled_eos": is_long & ids.ends_with(tokenizer.eos_token_id) & (values[lasts - 1] == values[lasts]),
     }
-    if "unk" in str(tokenizer.unk_token).lower():  # byte-level tokenizers name EOS as their unknown token
-        signs["unknown_tokens"] = sums(ids.values == tokenizer.unk_token_id, ids.offsets) > 0
+    if (unknown := pipeline.texts.reference.unknown_id) is not None:
+        signs["unknown_tokens"] = sums(ids.values == unknown, ids.offsets) > 0
     if pipeline.task.teaches_replies and not pipeline.task.serves_text:
         special = [index for token, index in pipeline.texts.reference.added_tokens.items() if token.strip()]
         ends = firsts[spans.owners] + spans.values[:, 1] - 1

@@ -1,8 +1,7 @@
 """Indexed data: from a `tokenized_path` that still holds, or else planned over the cache."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from tuning_data.errors import DataError
@@ -23,21 +22,27 @@ from tuning_data.store.tokenized_path import Manifest, open_split
 logger = logging.getLogger(__name__)
 
 Train = TypeVar("Train")
+Other = TypeVar("Other")
 
 
 @dataclass
 class Prepared(Generic[Train]):
-    """A recipe's data, ready to be served. `train` is `Rows`, or a `Stream`."""
+    """A recipe's data, ready to be served. `train` is `Rows`, a `Stream`, or None for evaluation alone."""
 
     train: Train
     evaluation: dict[str, Rows]
     report: Report
+    unjoined: dict[str, Rows] = field(default_factory=dict)  # as `RunPlan` has it; a saved folder does not
+
+    def with_train(self, train: Other) -> "Prepared[Other]":
+        return Prepared(train, self.evaluation, self.report, self.unjoined)
 
 
 def prepare_indexed(pipeline: Pipeline) -> Prepared[Rows]:
     if not pipeline.config.tokenized_path:
         with turn_to_build(pipeline):
-            return _planned(pipeline, served_rows)
+            tokenized, plan, train = _planned(pipeline)
+            return evaluation_of(pipeline, tokenized, plan).with_train(served_rows(pipeline, tokenized, train))
     manifest = saved_folder.usable_manifest(pipeline)
     if manifest is None:
         with turn_to_build(pipeline):
@@ -45,10 +50,34 @@ def prepare_indexed(pipeline: Pipeline) -> Prepared[Rows]:
     return _opened(pipeline, manifest)
 
 
+def prepare_evaluation(pipeline: Pipeline) -> Prepared[None]:
+    """A training dataset is read only if rows are held out of it."""
+    training = pipeline.with_held_out_rows
+    with turn_to_build(pipeline):
+        tokenized = tokenize(pipeline, training + pipeline.evaluation)
+        plan = plan_tokenized(pipeline, tokenized, len(training))
+        plan.report.warn_of_losses()
+        plan.report.train_rows = 0
+        return evaluation_of(pipeline, tokenized, plan)
+
+
+def evaluation_of(pipeline: Pipeline, tokenized: Tokenized, plan: RunPlan) -> Prepared[None]:
+    evaluation, unjoined = (
+        {name: served_rows(pipeline, tokenized, own) for name, own in plans.items()}
+        for plans in (plan.evaluation, plan.unjoined)
+    )
+    return Prepared(None, evaluation, plan.report, unjoined)
+
+
 def plan_tokenized(pipeline: Pipeline, tokenized: Tokenized, training: int) -> RunPlan:
     """The first `training` datasets are for training, and the rest for evaluation."""
     try:
-        plan = plan_run(pipeline.task.planner, tokenized.ledgers[:training], tokenized.ledgers[training:])
+        plan = plan_run(
+            pipeline.task.planner,
+            tokenized.ledgers[:training],
+            tokenized.ledgers[training:],
+            joins_documents=pipeline.task.joins_documents,
+        )
     except DataError as error:
         raise DataError(f"{error}{tokenized.first_bad_row()}") from None
     tokenized.record_bad_rows(plan.report.datasets | plan.report.eval_datasets)
@@ -70,19 +99,19 @@ def _lazy_rows(pipeline: Pipeline, tokenized: Tokenized, plan: Plan) -> Rows:
     return pipeline.task.rows(tokenized.store, plan)
 
 
-def _planned(pipeline: Pipeline, as_rows: Callable[[Pipeline, Tokenized, Plan], Rows]) -> Prepared[Rows]:
+def _planned(pipeline: Pipeline) -> tuple[Tokenized, RunPlan, Plan]:
     tokenized = tokenize(pipeline, pipeline.training + pipeline.evaluation)
     plan = plan_tokenized(pipeline, tokenized, len(pipeline.training))
     assert plan.train is not None
     plan.report.warn_of_losses()
-    evaluation = {name: as_rows(pipeline, tokenized, own) for name, own in plan.evaluation.items()}
-    return Prepared(as_rows(pipeline, tokenized, plan.train), evaluation, plan.report)
+    return tokenized, plan, plan.train
 
 
 def _save(pipeline: Pipeline) -> Manifest:
     provenance = provenance_of(pipeline)  # first, so that a file which changes meanwhile is a difference
-    data = _planned(pipeline, _lazy_rows)
-    return saved_folder.save(pipeline, provenance, data.train, data.evaluation, data.report)
+    tokenized, plan, train = _planned(pipeline)
+    evaluation = {name: _lazy_rows(pipeline, tokenized, own) for name, own in plan.evaluation.items()}
+    return saved_folder.save(pipeline, provenance, _lazy_rows(pipeline, tokenized, train), evaluation, plan.report)
 
 
 def _opened(pipeline: Pipeline, manifest: Manifest) -> Prepared[Rows]:
@@ -101,7 +130,7 @@ def _opened(pipeline: Pipeline, manifest: Manifest) -> Prepared[Rows]:
 
 def _from_text_cache(pipeline: Pipeline, key: str, rows: Rows) -> Rows:
     try:
-        return cached_text(pipeline.cache_dir, key, rows, ", ".join(str(entry.name) for entry in pipeline.training))
+        return cached_text(pipeline.cache_dir, key, rows, ", ".join(str(entry.name) for entry in pipeline.leading))
     except CannotWrite as error:
         logger.warning("%s Until then, the trainer tokenizes on every rank, at every start.", error)
         return rows

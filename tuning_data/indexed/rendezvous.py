@@ -33,7 +33,7 @@ def turn_to_build(pipeline: Pipeline) -> Iterator[None]:
     Unrelated jobs take turns too, if they build a folder of the same name or read files of the same names.
     """
     saved, key = pipeline.config.tokenized_path, pipeline.recipe_digest()
-    names = Path(saved).name if saved else [Path(path).name for entry in pipeline.training for path in entry.paths]
+    names = Path(saved).name if saved else [Path(path).name for entry in pipeline.leading for path in entry.paths]
     lock = pipeline.cache_dir / "locks" / f"{digest(names)}.lock"
     nodes, note_file = Nodes(key), _note_file(key)
     if note_file and not is_first_on_node() and _wait_for_builder(note_file, nodes):

@@ -1,7 +1,7 @@
 """The steps of planning in their order: over whole datasets, and over one buffer of a stream."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,26 +23,32 @@ class RunPlan:
     train: Plan | None
     evaluation: dict[str, Plan]
     report: Report
+    unjoined: dict[str, Plan]  # the evaluation sets as they are without packing, where packing joins documents
 
 
-def plan_run(planner: RowPlanner, training: list[RowLedger], evaluation: list[RowLedger]) -> RunPlan:
+def plan_run(
+    planner: RowPlanner, training: list[RowLedger], evaluation: list[RowLedger], *, joins_documents: bool = False
+) -> RunPlan:
     """Select and split each dataset's rows, and then mix and pack them."""
     seed = planner.config.seed
     examples = {ledger: _selected(planner, ledger) for ledger in (*training, *evaluation)}
     held_out = _hold_out(training, examples, seed)
+    given = {ledger: examples[ledger] for ledger in evaluation}
     plans = {ledger: _rows(planner, ledger, examples.pop(ledger)) for ledger in (*training, *evaluation)}
 
-    eval_plans = {
-        ledger: planner.rows(ledger, own, generator(seed, "eval", ledger.name)) for ledger, own in held_out.items()
-    }
-    eval_plans |= {ledger: plans.pop(ledger) for ledger in evaluation}
+    eval_plans = _held_out_rows(planner, held_out) | {ledger: plans.pop(ledger) for ledger in evaluation}
     for ledger, plan in eval_plans.items():
         ledger.note_served(plan.sequences, for_evaluation=True)
     report = Report(eval_datasets={ledger.name: _report(ledger, eval_plans[ledger]) for ledger in evaluation})
     evaluation_sets = _evaluation_sets(planner, eval_plans)
     report.eval_rows = {name: len(plan) for name, plan in evaluation_sets.items()}
+    unjoined = {}
+    if joins_documents:
+        plain = replace(planner, packing=None)
+        own = _held_out_rows(plain, held_out) | {ledger: _rows(plain, ledger, given[ledger]) for ledger in evaluation}
+        unjoined = _evaluation_sets(plain, own)
     if not training:
-        return RunPlan(None, evaluation_sets, report)
+        return RunPlan(None, evaluation_sets, report, unjoined)
 
     capacity, store = max(ledger.config.max_length for ledger in training), training[0].store
     mixed = _mixed(planner, plans, report)
@@ -55,7 +61,7 @@ def plan_run(planner: RowPlanner, training: list[RowLedger], evaluation: list[Ro
     report.train_rows, report.sharing_needs = len(train), planner.sharing_needs
     if planner.packing and not planner.denoisers:
         report.pack_fill = computed / (len(train) * capacity)
-    return RunPlan(train, evaluation_sets, report)
+    return RunPlan(train, evaluation_sets, report, unjoined)
 
 
 def plan_buffer(
@@ -112,6 +118,11 @@ def _rows(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray) -> Plan:
     selector, rng = Selector(ledger.config, planner.config.seed), generator(planner.config.seed, "rows", ledger.name)
     plan = planner.rows(ledger, selector.resize(ledger, _some(ledger, examples), rng), rng)
     return selector.subsample_rows(ledger, plan, rng)
+
+
+def _held_out_rows(planner: RowPlanner, held_out: dict[RowLedger, np.ndarray]) -> dict[RowLedger, Plan]:
+    seed = planner.config.seed
+    return {ledger: planner.rows(ledger, own, generator(seed, "eval", ledger.name)) for ledger, own in held_out.items()}
 
 
 def _some(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:

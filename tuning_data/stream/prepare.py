@@ -7,7 +7,7 @@ from functools import partial
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
 from tuning_data.hashing import digest
-from tuning_data.indexed.prepare import Prepared, plan_tokenized, prepare_indexed, served_rows
+from tuning_data.indexed.prepare import Prepared, evaluation_of, plan_tokenized, prepare_indexed
 from tuning_data.indexed.rendezvous import turn_to_build
 from tuning_data.indexed.tokenize import tokenize
 from tuning_data.pipeline import Pipeline
@@ -18,7 +18,6 @@ from tuning_data.read.code_digest import code_digest
 from tuning_data.read.shards import Part, Shard, leading_shards
 from tuning_data.read.sources import Source
 from tuning_data.report import DatasetReport, Report
-from tuning_data.store.rows import Rows
 from tuning_data.stream.buffers import LiveBuffers, SavedBuffers
 from tuning_data.stream.dataset_reader import StreamedDataset
 from tuning_data.stream.stream import Stream
@@ -32,8 +31,8 @@ def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
         saved = prepare_indexed(pipeline)
         recipe = digest(config.seed, saved.train.lengths.astype("<i8").tobytes())
         stream = Stream(SavedBuffers(saved.train, config.seed), task.has_noise, recipe)
-        return Prepared(stream, saved.evaluation, saved.report)
-    evaluation, report, held_out = _evaluation(pipeline)
+        return saved.with_train(stream)
+    evaluation, held_out = stream_evaluation(pipeline)
     found = [_found(pipeline, number, held_out) for number in range(len(pipeline.training))]
     datasets, sizes, contents = map(list, zip(*found))
     if config.interleaves:
@@ -41,7 +40,7 @@ def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
     else:  # concatenated datasets advance together, as a shuffle of the whole would have them
         mix = Mix(sizes, "tokens", "all_exhausted_without_replacement")
     buffers, recipe = LiveBuffers(task, task.planner, mix, datasets), digest(pipeline.recipe_digest(), contents)
-    return Prepared(Stream(buffers, task.has_noise, recipe, _encoding_digest(pipeline)), evaluation, report)
+    return evaluation.with_train(Stream(buffers, task.has_noise, recipe, _encoding_digest(pipeline)))
 
 
 def report_so_far(pipeline: Pipeline, data: Prepared[Stream]) -> Report:
@@ -85,11 +84,11 @@ def _encoding_digest(pipeline: Pipeline) -> str:
     return digest(code_digest(arguments, version=2), templates, pipeline.texts.reference.ids([_PROBE]).values.tolist())
 
 
-def _evaluation(pipeline: Pipeline) -> tuple[dict[str, Rows], Report, frozenset[int]]:
-    """The evaluation sets, their report, and the keys of the rows that training must pass over."""
-    split = [entry for entry in pipeline.training if entry.eval_size]
+def stream_evaluation(pipeline: Pipeline) -> tuple[Prepared[None], frozenset[int]]:
+    """The evaluation sets, and the keys of the rows that training must pass over."""
+    split = pipeline.with_held_out_rows
     if not split and not pipeline.evaluation:
-        return {}, Report(), frozenset()
+        return Prepared(None, {}, Report()), frozenset()
     parts = [_held_out_part(entry, pipeline.config.seed) for entry in split]
     parts += [(entry, None) for entry in pipeline.evaluation]
     with turn_to_build(pipeline):
@@ -106,7 +105,7 @@ def _evaluation(pipeline: Pipeline) -> tuple[dict[str, Rows], Report, frozenset[
         del plan.report.eval_datasets[str(entry.name)]
     plan.report.warn_of_losses()
     keys = frozenset(key for ledger in held for key in ledger.keys[ledger.example_rows].tolist())
-    return {name: served_rows(pipeline, tokenized, own) for name, own in plan.evaluation.items()}, plan.report, keys
+    return evaluation_of(pipeline, tokenized, plan), keys
 
 
 def _held_out_part(entry: DatasetConfig, seed: int) -> tuple[DatasetConfig, KeyFilter | None]:

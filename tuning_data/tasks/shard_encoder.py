@@ -19,6 +19,8 @@ from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, Rejection, RowFlag
 from tuning_data.store.ragged import Ragged, offsets_of
 
+_UNSPELT = "with text that the tokenizer cannot spell, and so replaces by its unknown token; `inspect` shows where"
+
 _to_json = msgspec.json.Encoder(
     enc_hook=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)
 ).encode
@@ -81,8 +83,12 @@ class ShardEncoder:
         example_rows = np.repeat(np.arange(len(raw_rows), dtype=np.int32), np.array(counts, int) // sides)
         sizes = np.zeros(len(example_rows), np.int64)
         sizes[list(extras)] = list(map(len, extras.values()))
+        tokens = encoder.finish(self.texts.encode(sequences))
+        if encoder.unknown_id is not None and len(unknown := np.flatnonzero(tokens.ids.values == encoder.unknown_id)):
+            owners = np.searchsorted(tokens.ids.offsets, unknown, "right") - 1
+            notes[_UNSPELT] = np.unique(example_rows[owners // sides]).tolist()
         return EncodedShard(
-            tokens=encoder.finish(self.texts.encode(sequences)),
+            tokens=tokens,
             example_rows=example_rows,
             example_extras=Ragged(np.frombuffer(b"".join(extras.values()), np.uint8), offsets_of(sizes)),
             row_lines=np.array([line for line, _ in raw_rows], np.int32),

@@ -58,6 +58,11 @@ class Task(ABC):
     def serves_text(self) -> bool:
         return self.collator is None
 
+    @property
+    def joins_documents(self) -> bool:
+        """Whether packing changes what a token is predicted from, by cutting documents or letting them mingle."""
+        return self.planner.packing == "join" or (bool(self.planner.packing) and not self.config.isolate_documents)
+
     def check(self) -> None:  # noqa: B027 - it is optional
         """Refuse what the table of options cannot know of. No data has been read yet."""
 

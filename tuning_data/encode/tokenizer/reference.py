@@ -58,6 +58,11 @@ class ReferenceTokenizer:
         start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
 
+    @property
+    def unknown_id(self) -> int | None:
+        """Byte-level tokenizers have no such token, and give their EOS as it."""
+        return self.tokenizer.unk_token_id if "unk" in str(self.tokenizer.unk_token).lower() else None
+
     def ids(self, texts: list[str]) -> Ragged:
         return Ragged.of(self._call(texts)["input_ids"] if texts else [])
 
