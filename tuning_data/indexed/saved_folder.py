@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tuning_data.errors import ConfigError, DataError
+from tuning_data.indexed.folder_readme import folder_readme
 from tuning_data.indexed.provenance import differences
 from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_first_on_node
@@ -57,5 +58,5 @@ def save(
     splits = {"train": train} | {names[name]: rows for name, rows in evaluation.items()}
     manifest = Manifest(MANIFEST_VERSION, provenance, pipeline.chat_template, names, report)
     tokenized_path.remove_leftovers(folder_of(pipeline))
-    tokenized_path.save(folder_of(pipeline), splits, manifest)
+    tokenized_path.save(folder_of(pipeline), splits, manifest, folder_readme(pipeline, splits))
     return manifest

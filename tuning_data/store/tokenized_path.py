@@ -4,6 +4,7 @@ import glob
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from tuning_data.store.saved_origins import SavedOrigins, origins_file, write_or
 MANIFEST_NAME = "tuning_data.json"
 # Version 2 added the rows' origins. A field that has a default can be added without a new version.
 MANIFEST_VERSION = 2
+_README = "README.md"
 
 
 class SavedDataset(msgspec.Struct):
@@ -54,6 +56,7 @@ class Manifest(msgspec.Struct):
     report: Report
     contents: dict[str, tuple[int, str]] = {}  # each file's size and digest
     source_files: dict[str, list[SourceFile]] = {}  # by split: what the `file` numbers of its origins stand for
+    readme: str | None = None  # its digest. It is not among the `contents`, since users may edit it
 
 
 class _Versioned(msgspec.Struct):
@@ -102,7 +105,7 @@ def split_folders(names: list[str]) -> dict[str, str]:
     return folders
 
 
-def save(folder: Path, splits: dict[str, Rows], manifest: Manifest) -> None:
+def save(folder: Path, splits: dict[str, Rows], manifest: Manifest, readme: str) -> None:
     """The caller has made sure that what is there, if anything, is ours."""
     folder = folder.resolve()
     scratch, replaced = scratch_beside(folder), scratch_beside(folder)
@@ -118,6 +121,9 @@ def save(folder: Path, splits: dict[str, Rows], manifest: Manifest) -> None:
                     file.relative_to(scratch).as_posix(): (file.stat().st_size, content)
                     for file, content in zip(files, pool.map(file_digest, files))
                 }
+            if not _has_users_readme(folder):
+                (scratch / _README).write_text(readme, "utf-8")
+                manifest.readme = file_digest(scratch / _README)
             (scratch / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
             if is_vacant(folder):
                 scratch.rename(folder)
@@ -126,6 +132,16 @@ def save(folder: Path, splits: dict[str, Rows], manifest: Manifest) -> None:
     finally:
         for leftover in (scratch, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _has_users_readme(folder: Path) -> bool:
+    """One that they wrote or edited, and that a rebuild leaves alone."""
+    if not (folder / _README).is_file():
+        return False
+    with suppress(Outdated):
+        if manifest := read_manifest(folder):
+            return manifest.readme != file_digest(folder / _README)
+    return True
 
 
 def _replace(folder: Path, new: Path, old: Path) -> None:
