@@ -7,6 +7,7 @@ from tuning_data.config import COLUMN_ALIASES, COLUMNS, MESSAGE_KEYS, DatasetCon
 from tuning_data.errors import BadRow, show
 from tuning_data.read.api_rows import with_messages
 from tuning_data.read.columns import find_column, is_list_of_messages, plain_name
+from tuning_data.read.nested_columns import NestedColumns
 from tuning_data.read.shards import Record
 
 # The column that tells each format. A row is read by the first of these that it has and the stage can use.
@@ -47,7 +48,13 @@ _BESIDE_A_GUESS = {
     "system": ("system_prompt", "system_instruction"),
     "output": ("answer",),
 }
-OTHER_SPELLINGS = (*_QUESTIONS, "answer", *_REJECTED_ALONE, *(name for pair in _PAIRS for name in pair))
+_OTHER_SPELLINGS = (*_QUESTIONS, "answer", *_REJECTED_ALONE, *(name for pair in _PAIRS for name in pair))
+
+
+def known_names(config: DatasetConfig) -> set[str]:
+    """The plain names of the columns that could be read, by which a header is known."""
+    mapped = [part for name in config.columns.values() if name for part in (name, name.split(".")[0])]
+    return set(map(plain_name, (*COLUMNS, *COLUMN_ALIASES, *_OTHER_SPELLINGS, *mapped)))
 
 
 class Found(dict[str, Any]):
@@ -82,6 +89,8 @@ class ColumnNames:
         )
         self._nulls = self.unread | ({"query", "context"} if "input" in self.unread else set())
         self._hidden = self._nulls | (_TELLING - self._chosen if self._chosen else set())
+        dotted = {theirs: ours not in _OPTIONAL for ours, theirs in self._mapped.items() if "." in theirs}
+        self.nested = NestedColumns(dotted) if dotted else None
         self._known: dict[tuple[str, ...], _Match] = {}
 
     def find(self, row: Record) -> tuple[Found, Record]:

@@ -1,6 +1,8 @@
 """Finding a row's columns, however their names are cased or spaced, and reading typed values from text cells."""
 
+import ast
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -9,7 +11,10 @@ from typing import Any
 from tuning_data.errors import BadRow, show
 from tuning_data.read.json_files import check_depth, parse_json
 
-_MESSAGES_IN_A_CELL = re.compile(r'\s*\[\s*\{\s*"(role|from|content|parts|type|id)"\s*:')
+_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|parts|type|id)["']\s*:""")
+_ROLE_IN_A_CELL = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
+_CONTENT_IN_A_CELL = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""")
+_OPENS_A_MAPPING = re.compile(r"""\s*(\[\s*)?\{\s*(["'])""")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
 
@@ -59,6 +64,30 @@ def is_list_of_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
+def first_role_in(cell: Any) -> str | None:
+    """For text that spells out a message, or a list of them. None for any other value."""
+    if not (isinstance(cell, str) and _OPENS_A_MAPPING.match(cell)):
+        return None
+    role = _ROLE_IN_A_CELL.search(cell)
+    is_of_outermost = role and cell.count("{", 0, role.start()) == cell.count("}", 0, role.start()) + 1
+    return role[1] if role and is_of_outermost and _CONTENT_IN_A_CELL.search(cell) else None
+
+
+def without_blanks(row: dict[str, Any]) -> dict[str, Any]:
+    """pandas fills a blank cell with NaN."""
+    return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()}
+
+
+def parse_cell(text: str, what: str) -> Any:
+    """JSON; or the single quotes of Python, in which pandas writes a list to CSV. Nothing in it is run."""
+    if (opening := _OPENS_A_MAPPING.match(text)) and opening[2] == "'":
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            raise BadRow(f"{what} is neither JSON nor a plain Python value. Write it with `json.dumps`.") from None
+    return parse_json(text, what)
+
+
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
@@ -68,9 +97,9 @@ def as_text(value: Any, what: str) -> str:
 
 
 def as_structure(value: Any, kind: type, what: str) -> Any:
-    """A list or a mapping, which a table cell holds as JSON text."""
+    """A list or a mapping, which a table cell holds as text."""
     if isinstance(value, str):
-        value = parse_json(value, what) if value.strip() else kind()
+        value = parse_cell(value, what) if value.strip() else kind()
     elif hasattr(value, "tolist"):
         value = value.tolist()
     elif isinstance(value, tuple):

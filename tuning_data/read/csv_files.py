@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
-from tuning_data.config import COLUMN_ALIASES, COLUMNS, DatasetConfig
+from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, DataError, show
-from tuning_data.read.column_names import OTHER_SPELLINGS
+from tuning_data.read.column_names import known_names
 from tuning_data.read.columns import plain_name
 from tuning_data.read.files import File
 from tuning_data.read.shards import (
@@ -22,9 +22,8 @@ from tuning_data.read.shards import (
     unpack_rows,
 )
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 30
-_KNOWN_NAMES = (*COLUMNS, *COLUMN_ALIASES, *OTHER_SPELLINGS)
 
 
 class CsvRows:
@@ -75,7 +74,7 @@ def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
     if "\0" in head[0]:
         raise DataError(f"{file.name} is not {config.encoding} text. {ENCODING_REMEDY}")
     declared = re.fullmatch(r'"?sep=(.)"?\n', head[0], re.IGNORECASE)
-    usual = _DELIMITERS if file.suffix == "csv" else "\t" + _DELIMITERS
+    usual = DELIMITERS if file.suffix == "csv" else "\t" + DELIMITERS
     delimiters = config.delimiter or (declared[1] if declared else usual)
     candidates = [
         _Header(number, delimiter, _names(line, delimiter), _is_spaced(line, delimiter))
@@ -85,7 +84,7 @@ def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
     ]
     if not candidates:
         raise DataError(f"{file.name} has no header. Add a line that names the columns.")
-    wanted = {plain_name(name) for name in (*_KNOWN_NAMES, *config.columns.values()) if name}
+    wanted = known_names(config)
 
     def known(header: _Header) -> int:
         return len({plain_name(name) for name in header.names} & wanted)

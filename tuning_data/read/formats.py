@@ -7,32 +7,39 @@ from typing import Any, NamedTuple
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, ConfigError, Dropped, show
-from tuning_data.read.column_names import ALPACA_ALIASES, ColumnNames, Found
+from tuning_data.read.column_names import ColumnNames, Found
 from tuning_data.read.columns import (
     as_flag,
-    as_nested,
     as_structure,
     as_text,
-    filled,
     find_column,
+    first_role_in,
     is_list_of_messages,
+    parse_cell,
     plain_name,
+    without_blanks,
 )
+from tuning_data.read.context import ContextReader
 from tuning_data.read.handlers import Handler
 from tuning_data.read.images import gather_images
-from tuning_data.read.json_files import check_depth, parse_json
+from tuning_data.read.json_files import check_depth
 from tuning_data.read.messages import Message, MessageReader
-from tuning_data.read.notes import PART, ROW, TEMPLATE_ARGUMENTS, Note, Notes
-from tuning_data.read.preferences import as_margin, separated, with_own_reply_chosen
+from tuning_data.read.nested_columns import texts_within
+from tuning_data.read.notes import PART, ROW, Note, Notes
+from tuning_data.read.preferences import (
+    as_margin,
+    note_repeated_prompt,
+    separated,
+    with_own_reply_chosen,
+    with_prompt_once,
+)
 from tuning_data.read.shards import Record
-from tuning_data.read.tools import note_unusual_keys, read_tools
 from tuning_data.read.unread_columns import unread_columns
 
 _TOKEN_COLUMNS = (
     *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "seq_lengths", "position_ids"),
 )
 _OF_MESSAGES = re.compile(r"(messages|preferred_output)$", re.IGNORECASE)  # columns that never hold plain text
-_PARTS_IN_A_CELL = re.compile(r'\[\{\s*"(type":\s*")?text"|\{("role":\s*"\w+",\s*)?"parts":')
 _CHAT = "the conversation"
 _JUDGED_BAD = "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`"
 
@@ -72,14 +79,18 @@ class RecordReader:
         self._notes = Notes((name for name, theirs in config.columns.items() if not theirs), handlers)
         self._messages = MessageReader(config.roles, config.columns, self._notes)
         self._column_names = ColumnNames(config)
+        self._context = ContextReader(config, self._messages, self._notes)
 
     def __call__(self, row: Record) -> tuple[Record, list[Note]]:
         """The record, and the notes on its row. Raises `BadRow` or `Dropped`."""
+        if float in map(type, row.values()):
+            row = without_blanks(row)
         for handler in self._handlers:
             if (handled := handler(row, self._tokenizer)) is None:
                 raise Dropped(f"handler {handler.name}")
             row = handled
-        found, row = self._column_names.find(row)
+        nested = self._column_names.nested
+        found, row = self._column_names.find(nested.added_to(row) if nested else row)
         if len(row) > 1 and (found.get("videos") or found.get("audios")):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
         self._messages.met_images, self._notes.found = False, []
@@ -92,7 +103,8 @@ class RecordReader:
         if len(row) > 1 and len(row) > len(found.keys() & found.used):
             nulls = self._column_names.left_unread(row)
             names = [name for name in row if name not in nulls and self._notes.is_worth_noting(name)]
-            self._notes.unread(ROW, unread_columns(names, row, found, record))
+            unread = unread_columns(names, row, found, record)
+            self._notes.unread(ROW, nested.by_their_keys(unread) if nested else unread)
         return record, self._notes.found
 
     def _with_images(self, record: Record, column: Any) -> Record:
@@ -134,7 +146,9 @@ class RecordReader:
             except (DoesNotFit, BadRow):
                 pass
         columns = show([name for name, value in row.items() if value is not None])
-        remedy = "Map your names with `columns`, such as `columns: {instruction: problem, output: solution}`."
+        inner = next(filter(None, (texts_within(name, value) for name, value in row.items())), None)
+        example = f"prompt: {inner[0]}, completion: {inner[1]}" if inner else "instruction: problem, output: solution"
+        remedy = f"Map your names with `columns`, such as `columns: {{{example}}}`."
         if not fitting:
             format_name = "any known format" if self._config.format == "auto" else f"format {self._config.format}"
             return f"the columns {columns} do not make {format_name}. {remedy}"
@@ -166,7 +180,7 @@ class RecordReader:
             return self._whole_text(found, row)
         if len(found) > 1:
             self._check_judgements(record, found, row)
-        return self._with_context(record, found)
+        return self._context.added_to(record, found)
 
     def _check_judgements(self, record: Record, found: Found, row: Record) -> None:
         """Judged data holds replies to avoid, so it is read as plain conversations only by an explicit `format`."""
@@ -196,22 +210,23 @@ class RecordReader:
             sides = "chosen_ids", "rejected_ids"
             record = {name: as_structure(found.use(name), list, f"`{name}`") for name in sides}
         else:
-            record = self.pair(found, row)
+            record = self.pair(found, row, needs_prompt=False)
         return record | ({"margin": as_margin(found["margin"])} if found.use("margin", "") != "" else {})
 
-    def pair(self, found: Found, row: Record) -> Record:
+    def pair(self, found: Found, row: Record, *, needs_prompt: bool = True) -> Record:
         """`prompt`, `chosen` and `rejected`."""
         if "rejected" not in found:
             raise DoesNotFit
         if "chosen" in found:
             chosen, rejected = (self._side(found, name) for name in ("chosen", "rejected"))
-            record = separated(self._prompt(found), chosen, rejected, row)
+            record = separated(self._prompt(found), chosen, rejected, row, needs_prompt=needs_prompt)
         elif exchange := self._exchange(found):
             record = with_own_reply_chosen(exchange, self._side(found, "rejected"))
         else:
             raise DoesNotFit
+        record = with_prompt_once(record, self._notes)
         self._notes.check_reply(record["chosen"])
-        return self._with_context(_same_kind(**record), found)
+        return self._context.added_to(_same_kind(**record), found, may_be_empty=not needs_prompt)
 
     def judged(self, found: Found, row: Record) -> Record:
         """`prompt`, `completion` and `label`; or a pair."""
@@ -224,7 +239,7 @@ class RecordReader:
             record = {"prompt": messages[:-1], "completion": messages[-1:]}
         if isinstance(record.get("completion"), list | None) and not _ends_with_reply(record.get("completion")):
             raise BadRow("the conversation must end with the assistant's reply that `label` judges.")
-        return self._with_context(record, found) | {"label": as_flag(found.use("label"), "`label`")}
+        return self._context.added_to(record, found) | {"label": as_flag(found.use("label"), "`label`")}
 
     def prompt_only(self, found: Found, row: Record) -> Record:
         """`prompt`, with the row's other columns for the reward functions."""
@@ -239,7 +254,7 @@ class RecordReader:
         if _ends_with_reply(prompt):
             *prompt, reply = prompt
             extras.setdefault("reference", reply.get("content"))
-        return self._with_context({"prompt": prompt}, found) | extras
+        return self._context.added_to({"prompt": prompt}, found) | extras
 
     def _exchange(self, found: Found) -> Record | None:
         """`messages`, or `prompt` and `completion`, where the row has both sides."""
@@ -256,6 +271,8 @@ class RecordReader:
             return {"messages": messages}
         if "prompt" in found and "completion" in found:
             self._notes.check_reply(found["completion"])
+            if "rejected" not in found:
+                note_repeated_prompt(found["prompt"], [found["completion"]], self._notes)
             return _same_kind(**{name: self._side(found, name) for name in ("prompt", "completion")})
         return None
 
@@ -284,43 +301,9 @@ class RecordReader:
         holds_messages = self._config.format in ("messages", "sharegpt") or _OF_MESSAGES.search(found.theirs[name])
         if holds_messages and is_list_of_messages(value):
             return self._messages.read(value, what)
+        if self._config.format != "prompt_completion" and _spells_messages(found, name):
+            value = parse_cell(value, what)
         return self._messages.read(value, what) if isinstance(value, list | dict) else as_text(value, what)
-
-    def _with_context(self, record: Record, found: Found) -> Record:
-        """Add what a conversation takes from the columns beside it."""
-        lead = "messages" if "messages" in record else "prompt"
-        messages = record[lead]
-        if len(found) > 1:
-            self._refuse_unused(found, lead, takes_template=not isinstance(messages, str))
-        if isinstance(messages, str):
-            return record
-        if not messages:
-            raise BadRow("the conversation is empty, or its two sides share no prompt.")
-        if (found.get("system") or self._config.default_system) and messages[0]["role"] not in ("system", "developer"):
-            record[lead] = [self._system_message(found.use("system") or self._config.default_system), *messages]
-        if len(found) == 1:
-            return record
-        if "tools" in found and (tools := read_tools(found.use("tools"))):
-            record["tools"] = tools
-            note_unusual_keys(tools, self._notes)
-        if found.get("chat_template_kwargs"):
-            kwargs = as_nested(found.use("chat_template_kwargs"), dict, "`chat_template_kwargs`")
-            record["chat_template_kwargs"] = filled(kwargs)
-        if isinstance(found.get("documents"), list) and found["documents"] and isinstance(found["documents"][0], dict):
-            documents = as_nested(found.use("documents"), list, "`documents`")
-            record["chat_template_kwargs"] = record.get("chat_template_kwargs", {}) | {"documents": documents}
-        if "chat_template_kwargs" in record:
-            self._notes.passed_on(TEMPLATE_ARGUMENTS, record["chat_template_kwargs"])
-        return record
-
-    def _system_message(self, system: Any) -> Message:
-        """From text, from a list of parts, or from a message of any role."""
-        if isinstance(system, str) and _PARTS_IN_A_CELL.match(system):
-            system = parse_json(system, "`system`")
-        if not isinstance(system, list | dict):
-            return {"role": "system", "content": as_text(system, "`system`")}
-        message = {"parts": system} if isinstance(system, list) or "text" in system else system
-        return self._messages.read(message | {"role": "system"}, "`system`")[-1]
 
     def _segment(self, item: Any) -> Record:
         if not isinstance(item, dict) or not {"text", "label"} <= item.keys():
@@ -328,17 +311,6 @@ class RecordReader:
         self._notes.unread(PART, {key: value for key, value in item.items() if key not in ("text", "label")})
         text, label = as_text(item["text"], "a segment's `text`"), as_flag(item["label"], "a segment's `label`")
         return {"text": text, "label": label}
-
-    def _refuse_unused(self, found: Found, lead: str, *, takes_template: bool) -> None:
-        names = [] if takes_template else ["system", "tools"]
-        if "instruction" not in found:
-            is_guessed = "prompt" in found and "prompt" not in self._config.columns
-            names += ["history", "input", "query", "context"] if is_guessed else ["history"]
-        if name := next(filter(found.get, names), None):
-            raise BadRow(
-                f"`{name}` would be lost beside `{lead}`. Set `format: alpaca` to make a conversation that uses it, "
-                f"or `columns: {{{ALPACA_ALIASES.get(name, name)}: null}}` to leave it unread."
-            )
 
 
 def _alpaca_prompt(found: Found) -> list[Message]:
@@ -351,6 +323,14 @@ def _alpaca_prompt(found: Found) -> list[Message]:
         ]
     texts = (as_text(found.use(name, ""), f"`{name}`") for name in ("instruction", "input"))
     return [*messages, {"role": "user", "content": "\n".join(filter(None, texts))}]
+
+
+def _spells_messages(found: Found, name: str) -> bool:
+    """Text that spells out messages is those, unless it may be a conversation that the model is asked to write."""
+    if not (role := first_role_in(found[name])):
+        return False
+    is_reply = name in ("completion", "output") and role not in ("assistant", "gpt")
+    return not is_reply or first_role_in(found.get("prompt")) is not None
 
 
 def _same_kind(**fields: Any) -> Record:

@@ -5,6 +5,7 @@ mapping), `tool_call_id` and `train`. A reply whose calls are text already has `
 Other keys pass through to the template.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -79,7 +80,8 @@ class MessageReader:
         for key, value in raw.items():
             name = key if key in _OWN_KEYS else plain_name(key)
             name = self._keys.get(name, name)
-            if value is not None and name not in self._unread:
+            is_blank = value is None or (isinstance(value, float) and math.isnan(value))  # as pandas leaves it
+            if not is_blank and name not in self._unread:
                 if name == "content" and name in fields and fields[name] != value:  # it has both `content` and `value`
                     self._notes.unread(PART, {name: fields[name]})
                 fields[name if name in _OWN_KEYS else key] = value

@@ -69,7 +69,7 @@ class Notes:
             words = plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name)))
             spelt = re.escape(plain_name(name)).replace("_", r"[\s_-]+")
             is_handled = self._in_handlers and re.search(rf"(?<!\w){spelt}(?!\w)", self._in_handlers)
-            is_quiet = is_handled or plain_name(name) in self._nulls or _BOOKKEEPING.fullmatch(words)
+            is_quiet = is_handled or plain_name(name) in self._nulls or _BOOKKEEPING.fullmatch(words.split(".")[-1])
             self._is_worth_noting[name] = not is_quiet
         return self._is_worth_noting[name]
 

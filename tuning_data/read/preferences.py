@@ -4,12 +4,20 @@ import math
 import os
 from typing import Any
 
+import regex
+
 from tuning_data.errors import BadRow, show
 from tuning_data.read.columns import find_column
+from tuning_data.read.notes import Notes
 from tuning_data.read.shards import Record
 
+# Each finds the last of its kind.
+_ANY_MARK = regex.compile(r"(?r)[\p{Punctuation}>]")
+_WIDE_MARK = regex.compile(r"(?r)(?=\p{Punctuation})[\p{East_Asian_Width=Wide}\p{East_Asian_Width=Fullwidth}]")
+_IDEOGRAPH = regex.compile(r"(?r)[\p{Han}\p{Hiragana}\p{Katakana}]")
 
-def separated(prompt: Any, chosen: Any, rejected: Any, row: Record) -> Record:
+
+def separated(prompt: Any, chosen: Any, rejected: Any, row: Record, *, needs_prompt: bool = True) -> Record:
     """Each is text or messages. The sides may repeat the prompt, and then it may be None."""
     if type(chosen) is not type(rejected):
         raise BadRow("`chosen` and `rejected` must both be text or both be messages.")
@@ -24,7 +32,9 @@ def separated(prompt: Any, chosen: Any, rejected: Any, row: Record) -> Record:
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         if isinstance(prompt, list):
             prompt = earlier + prompt
-        elif not prompt.strip() or any(find_column(row, name) for name in ("question", "query", "input")):
+        elif (needs_prompt and not prompt.strip()) or any(
+            find_column(row, name) for name in ("question", "query", "input")
+        ):
             raise BadRow(
                 f"the row has no `prompt`; its columns are {show(list(row))}. "
                 "Map it, as in `columns: {prompt: question}`."
@@ -43,11 +53,43 @@ def with_own_reply_chosen(exchange: Record, rejected: Any) -> Record:
     return {"prompt": messages[:start], "chosen": messages[start:], "rejected": rejected}
 
 
+def with_prompt_once(pair: Record, notes: Notes) -> Record:
+    """Many sets give each side as the whole text, and the prompt as well."""
+    prompt, sides = pair["prompt"], [pair["chosen"], pair["rejected"]]
+    if isinstance(prompt, list):  # a reply may well quote its question
+        note_repeated_prompt(prompt[-1].get("content") if prompt else None, sides, notes)
+    elif _all_repeat(prompt, sides):
+        notes.found.append("with the prompt repeated at the start of both sides, where it is left out")
+        if not all(side.startswith(prompt) for side in sides):  # they differ in the white space around it
+            prompt, sides = prompt.strip(), [side.lstrip() for side in sides]
+        return {"prompt": prompt, "chosen": sides[0][len(prompt) :], "rejected": sides[1][len(prompt) :]}
+    return pair
+
+
+def note_repeated_prompt(prompt: Any, replies: list[Any], notes: Notes) -> None:
+    """For where the reply may be meant to begin so, as when a text is corrected."""
+    if _all_repeat(prompt, replies):
+        notes.found.append("with a reply that begins with its prompt; if that is a mere copy, remove it with a handler")
+
+
+def _all_repeat(prompt: Any, replies: list[Any]) -> bool:
+    if not (isinstance(prompt, str) and (text := prompt.strip())):
+        return False
+    if not all(isinstance(reply, str) and reply.lstrip().startswith(text) for reply in replies):
+        return False
+    # "A" is not repeated by "Apples".
+    is_one_word = text.isalnum() and not _IDEOGRAPH.search(text)
+    return not (is_one_word and any(reply.lstrip()[len(text) : len(text) + 1].isalnum() for reply in replies))
+
+
 def _shared_start(chosen: Any, rejected: Any) -> int:
-    """The length of an implicit prompt. It leaves each side a reply, and ends text before a word's space."""
+    """The length of an implicit prompt. It leaves each side a reply, and splits no word."""
     if isinstance(chosen, str):
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are not paths
-        return max(shared.rfind(" "), shared.rfind("\n") + 1)
+        at_space = max(shared.rfind(" "), shared.rfind("\n") + 1)
+        # Where there are no spaces, as in Chinese, a prompt ends with its punctuation, or else with any character.
+        ends = (_WIDE_MARK,) if shared[:at_space].strip() else (_ANY_MARK, _IDEOGRAPH)
+        return next((found.end() for end in ends if (found := end.search(shared, pos=at_space))), at_space)
     limit = max(min(len(chosen), len(rejected)) - 1, 0)
     return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
 

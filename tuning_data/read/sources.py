@@ -21,6 +21,7 @@ from tuning_data.read.listing import (
 )
 from tuning_data.read.scripts import ScriptRows, script_at
 from tuning_data.read.shards import Part, Shard, unreadable
+from tuning_data.read.sniffing import type_by_content
 from tuning_data.read.tables import arrow_parts, megatron_parts, object_parts, parquet_parts
 from tuning_data.read.text_files import text_parts
 from tuning_data.store.megatron import pair, prefix_at
@@ -79,6 +80,8 @@ class Source:
                 f"Set `file_type` to one of {', '.join(_READERS)}, or save it as one of them."
             )
         try:
+            if file_type == "text" and not self.config.file_type:
+                file_type = type_by_content(item, self.config)
             return _READERS[file_type](item, self.config)
         except TuningDataError:
             raise

@@ -1,0 +1,119 @@
+"""Nested columns, pandas' blank cells, and files whose names mislead."""
+
+import gzip
+import json
+from pathlib import Path
+
+import datasets
+import pandas as pd
+import pytest
+
+from tests.samples import chat, reply, trained, user, write_jsonl
+from tuning_data import DataError
+
+ALPACA = [{"instruction": "Name it.", "input": "A tide", "output": "Ebb"}, {"instruction": "Greet.", "output": "Hi"}]
+TEXTS = {"en": "the river", "de": "der Fluss"}
+DOTTED = {"prompt": "translation.en", "completion": "translation.de"}
+
+
+def served(make, entry, **keys):
+    data = make(entry, **keys)
+    return data.train_dataset.to_list(), list(next(iter(data.report.datasets.values())).notes)
+
+
+@pytest.fixture
+def translated(make):
+    return served(make, [{"prompt": TEXTS["en"], "completion": TEXTS["de"]}])
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"translation": TEXTS}, DOTTED),
+        ({"Translation": {"EN": TEXTS["en"], "DE": TEXTS["de"], "id": 3, "fr": None}}, DOTTED),
+        ({"translation": json.dumps(TEXTS)}, DOTTED),
+        ({"translation": repr(TEXTS)}, DOTTED | {"system": "translation.style", "tools": "meta.tools"}),
+        ({"translation.en": TEXTS["en"], "translation": {"en": None, "de": TEXTS["de"]}}, DOTTED),
+        ({"a.b": {"q": TEXTS["en"]}, "c": {"text": [TEXTS["de"]]}}, {"prompt": "a.b.q", "completion": "c.text.0"}),
+        ({"translation": TEXTS | {"fr": "le fleuve"}}, DOTTED | {"translation.fr": None}),
+    ],
+)
+def test_columns_reaches_into_a_mapping(make, translated, row, columns):
+    assert served(make, {"path": [row], "columns": columns}) == translated
+
+
+def test_a_column_whose_own_name_has_the_dot_wins(make, translated):
+    row = {"translation": TEXTS | {"en": "another"}, "translation.en": TEXTS["en"]}
+    assert served(make, {"path": [row], "columns": DOTTED})[0] == translated[0]
+
+
+def test_a_translation_in_parquet_and_the_keys_beside_it(make, translated):
+    features = datasets.Features({"translation": datasets.Translation(["en", "de", "fr"])})
+    datasets.Dataset.from_list([{"translation": TEXTS | {"fr": "le fleuve"}}], features).to_parquet("a.parquet")
+    rows, (note,) = served(make, {"path": "a.parquet", "columns": DOTTED})
+    assert rows == translated[0] and "`translation.fr`, which nothing reads" in note
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "message"),
+    [
+        ({"translation": TEXTS}, {}, r"`columns: \{prompt: translation.en, completion: translation.de\}`"),
+        ({"translation": TEXTS}, DOTTED | {"completion": "translation.fr"}, r"'translation' has \['en', 'de'\]"),
+        ({"translation": "plain"}, DOTTED, "holds 'plain', which has no keys"),
+        ({"other": TEXTS}, DOTTED, r"names 'translation.en', but the row has \['other'\]"),
+        ({"q": "a", "all": []}, {"prompt": "q", "completion": "all.0"}, "does not fit stage sft"),
+    ],
+)
+def test_a_name_that_reaches_nothing_says_what_is_there(make, row, columns, message):
+    with pytest.raises(DataError, match=message):
+        make({"path": [row], "columns": columns}).prepare()
+
+
+@pytest.mark.parametrize("saved_as", ["rows", "jsonl", "json"])
+def test_nan_is_a_blank_cell(make, saved_as):
+    blank = dict.fromkeys(("system", "history", "tools", "images", "hint"), float("nan"))
+    rows = [row | blank for row in pd.DataFrame(ALPACA).to_dict("records")]
+    Path("a.json").write_text(json.dumps(rows))
+    entry = {"rows": rows, "jsonl": write_jsonl("a.jsonl", rows), "json": "a.json"}[saved_as]
+    assert "NaN" in Path("a.jsonl").read_text() and served(make, entry) == served(make, ALPACA)
+
+
+def test_nan_in_a_message_a_margin_and_a_reply(make):
+    messages = pd.DataFrame([user("a"), reply("b", weight=1)]).assign(tool_calls=float("nan")).to_dict("records")
+    assert served(make, [{"messages": messages}]) == served(make, [chat("a", "b")])
+    pair = {"prompt": "a", "chosen": " b", "rejected": " c"}
+    assert served(make, [pair | {"margin": float("nan")}], stage="rm") == served(make, [pair], stage="rm")
+    with pytest.raises(DataError, match=r"columns \['instruction'\] does not fit"):
+        make([{"instruction": "a", "output": float("nan")}]).prepare()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(ALPACA, indent=2),
+        "\ufeff\n" + json.dumps(ALPACA),
+        "\n".join(map(json.dumps, ALPACA)),
+        pd.DataFrame(ALPACA).to_csv(),
+        pd.DataFrame(ALPACA).to_csv(sep="\t", index=False),
+    ],
+    ids=["indented array", "array", "lines", "csv", "tsv"],
+)
+def test_rows_in_a_file_named_txt_are_read_as_what_they_are(make, content):
+    Path("a.txt").write_text(content)
+    Path("a.TXT.gz").write_bytes(gzip.compress(content.encode()))
+    assert served(make, "a.txt") == served(make, "a.TXT.gz") == served(make, ALPACA)
+
+
+@pytest.mark.parametrize(
+    ("line", "entry"),
+    [
+        ('{"level": "info", "took": 3}', {}),
+        ("[1] The input, the output and the text.", {}),
+        ("Given text, images, and other such things, it answers, or not", {}),
+        (json.dumps(ALPACA[0]), {"file_type": "text"}),
+        (json.dumps(ALPACA[0]), {"document": "line"}),
+    ],
+)
+def test_other_text_stays_text(make, smol, line, entry):
+    Path("a.txt").write_text(line)
+    assert trained(smol, make({"path": "a.txt", **entry}, stage="pt").train_dataset[0]) == [line + smol.eos_token]
