@@ -70,12 +70,17 @@ class DatasetReport:
         self.notes = dict(Counter(self.notes) - Counter(lost.notes))
         self.dropped[reason] = self.dropped.get(reason, 0) + lost.rows_kept
 
+    def _unused(self) -> list[str]:
+        if self.repeats >= 0.995:  # which is shown as 1.00
+            return []
+        return [f"{1 - self.repeats:.0%} of its training rows go unused; see `stop`, `weight` or how it is sampled"]
+
     def remarks(self) -> list[str]:
         cut = [f"{self.rows_cut:,} cut to `max_length`, losing {self.tokens_cut:,} tokens"] if self.rows_cut else []
         dropped = [f"{count:,} dropped: {reason}" for reason, count in self.dropped.items()]
         notes = [f"{count:,} {note}" for note, count in self.notes.items()]
         rejected = [f"all bad rows are in {self.rejected_file}"] if self.rejected_file else []
-        return cut + dropped + notes + self.bad_rows + rejected
+        return cut + dropped + self._unused() + notes + self.bad_rows + rejected
 
 
 @dataclass
@@ -107,7 +112,8 @@ class Report:
         lines = []
         for name, each in (self.datasets | self.eval_datasets).items():
             counts = each.rows_read, each.rows_kept, each.rows_cut, sum(each.dropped.values()), each.rows_held_out
-            mix = (f"{each.share:.1%}", f"{each.repeats:.2f}") if name in self.datasets else ("", "")
+            repeats = "" if self.train_rows is None else f"{each.repeats:.2f}"  # a stream does not know its size
+            mix = (f"{each.share:.1%}", repeats) if name in self.datasets else ("", "")
             numbers = (f"{count:,}" for count in (*counts, each.tokens, each.trained_tokens))
             table.add_row(Text(printable(name)), *numbers, *mix)
             lines += [f"{name}: {remark}" for remark in each.remarks()]

@@ -146,16 +146,17 @@ def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) ->
     def entry(name: str, split: str) -> dict[str, Any]:
         return {"name": name, "path": str(folder / split), "columns": {"images": None, "denoiser": None}}
 
-    return DataConfig(
+    keys = {
         **{key: getattr(config, key) for key in ("cache_dir", "num_workers", "seed")},
         **{key: provenance.options.get(key) for key in ("stage", "encoder_decoder", "packing", "ul2")},
-        share_prefixes=provenance.options.get("share_prefixes", config.share_prefixes),
-        max_length=max(each.options["max_length"] for each in provenance.datasets + provenance.eval_datasets),
-        chat_template=manifest.chat_template,
-        control_tokens="keep",  # any that are left were let through when the folder was made
-        datasets=[entry("train", "train")],
-        eval_datasets=[entry(name, split) for name, split in manifest.splits.items()],
-    )
+        "share_prefixes": provenance.options.get("share_prefixes", config.share_prefixes),
+        "max_length": max(each.options["max_length"] for each in provenance.datasets + provenance.eval_datasets),
+        "chat_template": manifest.chat_template,
+        "control_tokens": "keep",  # any that are left were let through when the folder was made
+        "datasets": [entry("train", "train")],
+        "eval_datasets": [entry(name, split) for name, split in manifest.splits.items()],
+    }
+    return DataConfig.parse(keys)
 
 
 def _first(entries: list[DatasetConfig], rows: int) -> list[DatasetConfig]:

@@ -12,7 +12,7 @@ from tuning_data.config.recipe import Recipe
 from tuning_data.config.stages import support_of
 from tuning_data.config.tokenizer import TokenizerConfig
 from tuning_data.encode.chat.template_setting import CHATML_TOKENS
-from tuning_data.errors import ConfigError, show
+from tuning_data.errors import ConfigError, show, suggest
 from tuning_data.ranks import is_main_process
 from tuning_data.settle import with_template_chosen
 
@@ -44,6 +44,7 @@ def apply_tokenizer(
 def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
     from tokenizers import AddedToken
 
+    _set_languages(recipe.tokenizer, tokenizer)
     if not (named := named_tokens(recipe, tokenizer)):
         return
     size, known, roles = len(tokenizer), tokenizer.get_added_vocab(), recipe.tokenizer.special_tokens
@@ -65,6 +66,17 @@ def add_tokens(recipe: Recipe, tokenizer: Any) -> None:
     if len(tokenizer) > size and is_main_process():
         new = tokenizer.convert_ids_to_tokens(list(range(size, len(tokenizer))))
         logger.warning("Added to the vocabulary: %s.", show(new))
+
+
+def _set_languages(wanted: TokenizerConfig, tokenizer: Any) -> None:
+    for side, code in wanted.languages.items():
+        if not hasattr(tokenizer, side):
+            raise ConfigError(f"tokenizer.{side}: {type(tokenizer).__name__} has no language codes. Remove it.")
+        codes = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab()
+        if code not in codes:
+            raise ConfigError(f"tokenizer.{side}: there is no language {show(code)}. {suggest(code, codes)}")
+        setattr(tokenizer, side, code)
+        tokenizer.init_kwargs[side] = code  # which is what it saves
 
 
 def fit_model(recipe: Recipe, tokenizer: Any, model: Any, peft_config: Any) -> None:
@@ -116,9 +128,9 @@ def check_kind(tokenizer: Any) -> None:
 def check_applied(wanted: TokenizerConfig, tokenizer: Any) -> None:
     _check_origin(wanted, tokenizer)
     faults = [f"it lacks {show(token)}" for token in wanted.add_tokens if token not in tokenizer.get_added_vocab()]
-    for role, token in wanted.special_tokens.items():
-        if getattr(tokenizer, role) != token:
-            faults.append(f"its {role} is {show(getattr(tokenizer, role))}, not {show(token)}")
+    for role, token in (wanted.special_tokens | wanted.languages).items():
+        if (own := getattr(tokenizer, role, None)) != token:
+            faults.append(f"its {role} is {show(own)}, not {show(token)}")
     if faults:
         raise ConfigError(
             f"The tokenizer does not match the recipe's `tokenizer` section: {'; '.join(faults[:5])}. "

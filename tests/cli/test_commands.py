@@ -219,3 +219,8 @@ def test_a_folder_alone_says_which_trainer_it_is_for(model_folder):
     Path("alone.yaml").write_text("training: {logging_steps: 1}")
     assert command("train", "alone.yaml", *words, *QUICK) == 0
     assert "rewards/margins" in log_of("out")[0]
+
+
+def test_tf32_does_not_stop_a_run_on_a_cpu(base_folder, capsys):
+    assert train(base_folder, numbered(2), training={"tf32": True}) == 0
+    assert "`tf32` has no effect" in capsys.readouterr().err

@@ -4,8 +4,8 @@ from pathlib import Path
 import datasets
 import pytest
 
-from tests.processes import command
-from tests.samples import SMOL, chat, chats, reply, template, user, write_jsonl
+from tests.processes import ENVIRONMENT, command, python
+from tests.samples import SMOL, chat, chats, reply, sentences, template, user, write_jsonl
 
 CACHE = "data.cache_dir=cache"
 PAIR = {"prompt": [user("q")], "chosen": [reply("yes")], "rejected": [reply("no")]}
@@ -63,3 +63,50 @@ def test_rows_that_datasets_saved_are_shown(capsys):
     datasets.Dataset.from_list(chats(2)).save_to_disk("saved")
     Path("r.yaml").write_text("tokenized_path: saved")
     assert len(inspected(capsys, "r.yaml")["samples"]) == 2
+
+
+def test_a_folder_stands_in_for_raw_files_that_are_gone(make, capsys):
+    keys = {"eval_size": 2, "tokenized_path": "saved", "deduplicate": True}
+    make(write_jsonl("a.jsonl", chats(7)), **keys).prepare()
+    Path("r.json").write_text(json.dumps({"datasets": ["a.jsonl"], **keys}))
+    Path("a.jsonl").unlink()
+    result = inspected(capsys, "r.json")
+    assert (result["report"]["train_rows"], result["report"]["eval_rows"]) == (5, {"a": 2})
+    assert len(result["samples"]) == 5 and all(each["place"].startswith("a.jsonl:") for each in result["samples"])
+    assert "`max_length` of dataset 'a' was 2048" in command("inspect", "r.json", "--model", SMOL, "data.max_length=9")
+
+
+@pytest.mark.parametrize("keys", [{}, {"encoder_decoder": False}, {"tokenized_path": "saved"}], ids=str)
+def test_denoising_is_shown_as_input_and_target(make, t5, capsys, keys):
+    keys = {"stage": "ul2", "max_length": 40, "ul2": {"denoisers": "t5"}} | keys
+    data = make(write_jsonl("a.jsonl", [{"text": text} for text in sentences(30)]), t5, **keys).prepare()
+    Path("r.json").write_text(json.dumps({"datasets": ["a.jsonl"], **keys}))
+    if "tokenized_path" in keys:
+        Path("a.jsonl").unlink()
+    result = inspected(capsys, "r.json", model=t5.name_or_path)
+    source, target, *others = result["samples"]
+    batch = data.collator([data.train_dataset[0]])
+    assert "".join(side["runs"][0]["text"] for side in (source, target)).endswith(
+        t5.decode([label for label in batch["labels"][0].tolist() if label != -100])
+    )
+    assert t5.decode(batch["input_ids"][0]).startswith(source["runs"][0]["text"])
+    assert [(side["side"], side["trained_tokens"]) for side in (source, target)] == [
+        ("input", 0),
+        ("target", target["tokens"]),
+    ]
+    assert source["place"].startswith("a.jsonl:1 and ") and len(others) == 4
+    assert result["report"]["train_rows"] == len(data.train_dataset)
+
+
+@pytest.mark.parametrize(("encoding", "shown"), [("gbk", "潮水 \\U0001f642"), ("ascii", "\\u6f6e\\u6c34 \\U0001f642")])
+def test_a_pipe_of_another_encoding(encoding, shown):
+    path = write_jsonl("a.jsonl", [chat("word " * 200, "潮水 🙂")])
+    options = {"env": ENVIRONMENT | {"PYTHONIOENCODING": encoding}, "encoding": encoding}
+    result = python("-m", "tuning_data", "inspect", path, "--model", SMOL, CACHE, **options)
+    assert f"[trained: {shown}<|im_end|>]" in result.stdout and "\\u2" not in result.stdout, result.stderr
+
+
+def test_convert_writes_utf8_into_any_pipe():
+    Path("r.json").write_text(json.dumps({"datasets": ["潮水.jsonl"]}))
+    result = python("-m", "tuning_data", "convert", "r.json", env=ENVIRONMENT | {"PYTHONIOENCODING": "ascii"})
+    assert "潮水.jsonl" in result.stdout

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from transformers import T5Tokenizer
 import torch
 
 from tests.denoised import FIRST_SENTINEL, rebuilt, spans_of, unpadded
@@ -72,6 +73,39 @@ def test_whole_words_an_unmaskable_token_and_permutation(t5):
     assert all(token.startswith("▁") for token in t5.convert_ids_to_tokens([span[0] for span in masked] + after))
     assert not any(t5.convert_tokens_to_ids("▁the") in span for span in masked)
     assert any(target[0] != FIRST_SENTINEL for _, target in pairs)
+
+
+CHINESE, THAI = "今天早上潮水很高渔船都回到了港口孩子们在岸边看海", "วันนี้น้ำขึ้นสูงเรือกลับเข้าท่า"
+
+
+@pytest.fixture(scope="module")
+def multilingual(gpt2, llama2):
+    """With whole characters as tokens, with bytes, and with SentencePiece's fallback to bytes."""
+    letters = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *sorted({*CHINESE, *THAI, *"abc/"}))]
+    tokenizers = {"letters": T5Tokenizer(vocab=letters, extra_ids=0), "bytes": gpt2, "fallback": llama2}
+    tokenizers = copy.deepcopy(tokenizers)
+    for tokenizer in tokenizers.values():
+        tokenizer.add_tokens([f"<extra_id_{number}>" for number in range(100)])
+    return tokenizers
+
+
+@pytest.mark.parametrize("name", ["letters", "bytes", "fallback"])
+@pytest.mark.parametrize(
+    "text", [CHINESE, CHINESE * 8, THAI * 5, "abc/" * 50], ids=["short", "long", "Thai", "address"]
+)
+def test_whole_words_keeps_the_rate_in_text_without_spaces(multilingual, name, text):
+    tokenizer = multilingual[name]
+    ids, sentinel = tokenizer.encode(text, add_special_tokens=False), tokenizer.convert_tokens_to_ids("<extra_id_0>")
+    labels = UL2Collator(tokenizer, denoisers="t5", whole_words=True)([{"input_ids": ids}] * 200)["labels"]
+    is_text = (labels >= 0) & (labels < sentinel) & (labels != tokenizer.eos_token_id)
+    assert is_text.sum() / (200 * len(ids)) == pytest.approx(0.15, abs=0.02)
+    if text.startswith(CHINESE):
+        assert not any("\ufffd" in tokenizer.decode(line[own]) for line, own in zip(labels, is_text))
+
+
+def test_a_final_eos_is_not_masked_or_doubled(t5):
+    pairs = corrupted(t5, t5(sentences(60, low=1, high=4))["input_ids"])
+    assert {(source.count(1), target.count(1)) for source, target in pairs} == {(1, 1)}
 
 
 def test_mode_prefixes_and_weights(t5):

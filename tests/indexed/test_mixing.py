@@ -154,3 +154,20 @@ def test_a_count_is_met_by_passing_over_copies_that_would_overshoot_it(make, see
 def test_weights_too_far_apart_are_refused(make, stop, error, message):
     with pytest.raises(error, match=f"{message}.*`weight`"):
         make(datasets=[dataset("a", 5, 100), dataset("b", 5, 200, weight=1e-10)], stop=stop).prepare()
+
+
+@pytest.mark.parametrize(
+    ("large", "keys"),
+    [
+        ({"path": numbered(100)}, {}),
+        ({"path": numbered(1, 400)}, {"stage": "pt", "max_length": 4}),
+        ({"path": numbered(100), "num_samples": 32}, {"stop": "all_exhausted"}),
+    ],
+    ids=["rows", "one long document", "drawn"],
+)
+def test_repeats_is_below_one_for_a_dataset_that_is_served_in_part(make, large, keys):
+    entries = [large | {"name": "large", "weight": 1}, {"path": numbered(32, first=900), "name": "small", "weight": 1}]
+    report = make(datasets=entries, **keys).report
+    assert [own.repeats for own in report.datasets.values()] == [0.32, 1]
+    assert " 0.32\n" in str(report) and "large: 68% of its training rows go unused" in str(report)
+    assert str(report).count("unused") == 1

@@ -46,12 +46,25 @@ def test_all_text_is_served_within_the_limits(make, t5, keys):
     )
     pairs = [pair for batch in data.train_dataloader(16) for pair in unpadded(batch)]
     assert Counter(index for pair in pairs for index in rebuilt(*pair)) == Counter(
-        index for ids in t5(texts)["input_ids"] for index in ids
+        index for ids in t5(texts, add_special_tokens=keys.get("packing", True))["input_ids"] for index in ids
     )
     limit = keys.get("max_length", 2048)
     assert max(len(source) for source, _ in pairs) in range(limit - 3, limit + 1)
     assert max(len(target) for _, target in pairs) <= keys.get("ul2", {}).get("max_target_length", limit)
     assert all(EOS not in rebuilt(*pair)[:-1] for pair in pairs) == (keys.get("packing") is False)
+
+
+@pytest.mark.parametrize("keys", [{}, {"encoder_decoder": False}, {"streaming": True}], ids=str)
+def test_a_row_within_one_document_has_one_eos_and_masks_some_text(make, t5, keys):
+    """Among these lengths is one that leaves only the EOS for a document's last row."""
+    rows = [{"text": "the " * words} for words in range(1, 60)]
+    data = make(rows, t5, stage="ul2", packing=False, max_length=24, ul2={"denoisers": "t5"}, **keys)
+    served = 0
+    for source, target in (pair for batch in data.train_dataloader(7) for pair in unpadded(batch)):
+        source = source[: -len(target)] if "encoder_decoder" in keys else source
+        assert source.count(EOS) == target.count(EOS) == 1
+        served += len(rebuilt(source, target))
+    assert served == sum(range(1, 60))
 
 
 def test_what_cannot_fit_is_settled_or_refused_with_the_config(make, t5, gpt2, caplog):

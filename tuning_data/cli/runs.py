@@ -87,10 +87,10 @@ def _for_this_machine(training: dict[str, Any]) -> dict[str, Any]:
         {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False} if on_cpu else {}
     )
     keys |= training
-    if keys.get("tf32") and not is_torch_tf32_available():
+    if keys.get("tf32") and (on_cpu or not is_torch_tf32_available()):
         del keys["tf32"]
         if is_main_process():
-            logger.warning("`tf32` has no effect, as this machine has no GPU that supports it.")
+            logger.warning("`tf32` has no effect, as this run has no GPU that supports it.")
     return keys
 
 

@@ -9,6 +9,7 @@ from tuning_data.collators._noise import masked_share, span_runs, subkeys, unifo
 from tuning_data.collators._rows import Row, padded, padded_inputs
 from tuning_data.config import UL2Config
 from tuning_data.encode.sentinels import DenoisingTokens
+from tuning_data.encode.tokenizer.word_starts import WordStarts
 from tuning_data.errors import DataError
 from tuning_data.plan.denoisers import Limits, Mixture, Objective
 from tuning_data.plan.seeds import scramble
@@ -24,6 +25,8 @@ class UL2Collator:
 
     A row's noise follows from `seed` and its `noise_key`. Rows without one take it from the batch's content and from
     `set_epoch`. A row is never cut: one that no denoiser can fit into `max_length` is an error.
+
+    An EOS that ends a row is no part of its text, unless rows are documents that were `joined` with EOS between them.
     """
 
     def __init__(
@@ -34,16 +37,17 @@ class UL2Collator:
         encoder_decoder: bool = True,
         seed: int = 42,
         pad_to_multiple_of: int | None = None,
+        joined: bool = False,
         **options: Any,
     ) -> None:
-        self.pad_to_multiple_of = pad_to_multiple_of
+        self.pad_to_multiple_of, self._joined = pad_to_multiple_of, joined
         config = UL2Config(**options)
         tokens = DenoisingTokens(tokenizer, config)
         self._sentinels, self._never_masked = tokens.sentinels, tokens.never_masked
         self._eos = tokenizer.eos_token_id
         self.pad_token_id = self._eos if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         self._encoder_decoder, self._seed, self._epoch = encoder_decoder, seed, 0
-        self._starts_word = _word_starts(tokens.vocabulary, tokenizer.all_special_ids) if config.whole_words else None
+        self._word_starts = WordStarts(tokens.vocabulary, tokenizer.all_special_ids) if config.whole_words else None
         limits = Limits.of(config, len(tokens.sentinels), max_length, encoder_decoder=encoder_decoder)
         self._mixture = Mixture(config, tokens.prefixes, limits)
 
@@ -52,6 +56,8 @@ class UL2Collator:
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, torch.Tensor]:
         arrays = [np.asarray(row["input_ids"], np.int64) for row in rows]
+        if not self._joined:
+            arrays = [ids[:-1] if len(ids) > 1 and ids[-1] == self._eos else ids for ids in arrays]
         texts = Ragged(np.concatenate(arrays), offsets_of(list(map(len, arrays))))
         if not texts.lengths.all():
             raise DataError("A row has no `input_ids`, and so nothing to denoise. Filter out empty rows.")
@@ -123,11 +129,10 @@ class UL2Collator:
         )
         runs = span_runs(objective, keys, lengths, masked, spans)
         mask = np.repeat(ranges(np.zeros_like(spans), 2 * spans + 1) % 2 == 1, runs)
-        if self._starts_word is None and self._never_masked is None:
+        if self._word_starts is None and self._never_masked is None:
             return mask, np.zeros(len(texts))
-        if self._starts_word is not None and attempt < _SHRINKING:  # a word longer than a target must be split
-            starts_word = self._starts_word[texts.values]
-            starts_word[texts.offsets[:-1]] = True
+        if self._word_starts is not None and attempt < _SHRINKING:  # a word longer than a target must be split
+            starts_word = self._word_starts.of(texts.values, texts.offsets[:-1])
             mask = mask[starts_word][np.cumsum(starts_word) - 1]
         if self._never_masked is not None:
             mask &= texts.values != self._never_masked
@@ -162,14 +167,3 @@ def _span_numbers(mask: np.ndarray, texts: Ragged) -> tuple[np.ndarray, np.ndarr
     opens[texts.offsets[:-1]] = mask[texts.offsets[:-1]]
     opened = offsets_of(opens)
     return opens, opened[1:] - 1 - np.repeat(opened[texts.offsets[:-1]], texts.lengths)
-
-
-def _word_starts(vocabulary: dict[str, int], special_ids: list[int]) -> np.ndarray:
-    """SentencePiece and byte-level vocabularies mark where a word starts, and WordPiece marks where it goes on."""
-    marks_starts = sum(token[:1] in "▁Ġ" for token in vocabulary) > sum(token.startswith("##") for token in vocabulary)
-    starts = np.ones(max(vocabulary.values()) + 1, bool)
-    starts[list(vocabulary.values())] = [
-        token[:1] in "▁ĠĊ" if marks_starts else token[:2] != "##" for token in vocabulary
-    ]
-    starts[special_ids] = True
-    return starts

@@ -17,6 +17,13 @@ class TokenizerConfig(Section):
     bos_token: Token | None = None
     eos_token: Token | None = None
     pad_token: Token | None = None
+    src_lang: Token | None = None
+    tgt_lang: Token | None = None
+
+    @property
+    def languages(self) -> dict[str, str]:
+        """Those that are set, by the name that a translation model's tokenizer has for each."""
+        return {side: code for side in ("src_lang", "tgt_lang") if (code := getattr(self, side))}
 
     @property
     def special_tokens(self) -> dict[str, str]:

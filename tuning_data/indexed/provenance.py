@@ -1,5 +1,6 @@
 """What a `tokenized_path` was made from, and how that differs from what is at hand."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,25 +14,36 @@ from tuning_data.encode.images import processor_digest
 from tuning_data.errors import show
 from tuning_data.hashing import digest, file_digest
 from tuning_data.pipeline import Pipeline
+from tuning_data.ranks import is_main_process
 from tuning_data.read.files import public_url
 from tuning_data.read.handlers import Handler
 from tuning_data.read.sources import Source, is_remote, present_files
 from tuning_data.store.tokenized_path import Provenance, SavedDataset
 from tuning_data.tasks.task import task_class
 
+logger = logging.getLogger(__name__)
+
 
 def provenance_of(pipeline: Pipeline) -> Provenance:
     training, evaluation = (
         [_described(pipeline, entry) for entry in entries] for entries in (pipeline.training, pipeline.evaluation)
     )
-    return Provenance(_tokenizer_digest(pipeline), _run_options(pipeline), training, evaluation)
+    return Provenance(
+        _tokenizer_digest(pipeline, pipeline.task.tokenizer_peculiarity), _run_options(pipeline), training, evaluation
+    )
 
 
 def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
     """Raw files that are gone, and keys left out along with `datasets`, are no difference."""
     config = pipeline.config
-    if stored.tokenizer != _tokenizer_digest(pipeline):
-        yield "the tokenizer or processor has changed"
+    if stored.tokenizer != _tokenizer_digest(pipeline, pipeline.task.tokenizer_peculiarity):
+        if stored.tokenizer != _tokenizer_digest(pipeline, []) or config.rebuild:
+            yield "the tokenizer or processor has changed"
+        elif is_main_process():  # as the first release made it, and so it must open
+            logger.warning(
+                "The tokenized_path holds targets that were encoded like sources, with their language code. "
+                "Set `rebuild: true` to correct them."
+            )
     options = _run_options(pipeline)
     if not config.datasets:
         task = task_class(task_for(stored.options["stage"], encoder_decoder=False))  # the recipe need not name it
@@ -81,8 +93,8 @@ def _changed(was: dict[str, Any], now: dict[str, Any], section: Any, label: str)
                 yield f"`{key}`{label} was {show(old)} and is now {show(value)}"
 
 
-def _tokenizer_digest(pipeline: Pipeline) -> str:
-    return digest(pipeline.texts.reference.digest, processor_digest(pipeline.processor))
+def _tokenizer_digest(pipeline: Pipeline, peculiarity: list[int]) -> str:
+    return digest(pipeline.texts.reference.digest, processor_digest(pipeline.processor), *peculiarity)
 
 
 def _run_options(pipeline: Pipeline) -> dict[str, Any]:

@@ -164,7 +164,12 @@ def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, 
     }
     used = repr(template) + repr([handler.arguments for handler in handlers])
     special_tokens = {name: token for name, token in reference.tokenizer.special_tokens_map.items() if name in used}
-    tokenizer = reference.digest, special_tokens, processor_digest(pipeline.processor)
+    tokenizer = (
+        reference.digest,
+        pipeline.task.tokenizer_peculiarity,
+        special_tokens,
+        processor_digest(pipeline.processor),
+    )
     assert isinstance(encoder.examples, DatasetEncoder)
     return digest(CACHE_VERSION, options, tokenizer, encoder.examples.dated_sample(), repr(wanted))
 

@@ -1,5 +1,7 @@
 """Cutting makes sequences fit: conversations are cut, and documents are split into windows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tuning_data.plan.pieces import BOS, Plan
@@ -71,6 +73,15 @@ def join(
     fresh = np.where(starts > 0, starts + overlap, 0)
     within = (np.clip(np.repeat(at, counts) - edges[documents], 0, lengths[documents]) for at in (starts, stops, fresh))
     return _plan((sequences[documents], *within), offsets_of(counts), leads)
+
+
+def without_lone_ends(windows: Plan) -> Plan:
+    """For windows in their documents' order. One that holds only the EOS takes a token from the window before it."""
+    is_lone = (windows.piece_lengths[1:] == 1) & (windows.starts[1:] > 0)
+    starts, stops = windows.starts.copy(), windows.stops.copy()
+    starts[1:] -= is_lone
+    stops[:-1] -= is_lone
+    return replace(windows, starts=starts, stops=stops, train_from=starts)
 
 
 def _windows_with_bos(

@@ -58,6 +58,7 @@ class RowLedger:
         self.first_sequence = int(store.first_sequences[shards.start])
         self.sequences_per_example = store.sequences_per_example
 
+        self.times_drawn = 1.0  # each example, on average, by `num_samples` or `repeats`
         self._reasons: list[str] = ["not selected"]
         self._fates = np.zeros(len(self.keys), np.uint8)
         for reason in dict.fromkeys(reason for _, reason in rejections):

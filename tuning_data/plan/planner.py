@@ -7,7 +7,7 @@ import numpy as np
 
 from tuning_data.config import DataConfig
 from tuning_data.errors import DataError
-from tuning_data.plan.cut import cut_lengths, join, split_each, trains_within
+from tuning_data.plan.cut import cut_lengths, join, split_each, trains_within, without_lone_ends
 from tuning_data.plan.denoisers import Mixture
 from tuning_data.plan.ledger import RowLedger
 from tuning_data.plan.pack import best_fit
@@ -153,7 +153,7 @@ class RowPlanner:
             plans.append(Plan(sequences, starts, stops, starts, np.arange(len(sequences) + 1), kinds))
             sequences, starts, lengths = (column[stops < lengths] for column in (sequences, stops, lengths))
         plan = Plan.concatenate(plans)
-        return plan.take(np.lexsort((plan.starts, plan.sequences)))
+        return without_lone_ends(plan.take(np.lexsort((plan.starts, plan.sequences))))
 
 
 def _is_document(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:

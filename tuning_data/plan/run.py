@@ -116,8 +116,9 @@ def _hold_out(
 
 def _rows(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray) -> Plan:
     selector, rng = Selector(ledger.config, planner.config.seed), generator(planner.config.seed, "rows", ledger.name)
-    plan = planner.rows(ledger, selector.resize(ledger, _some(ledger, examples), rng), rng)
-    return selector.subsample_rows(ledger, plan, rng)
+    drawn = selector.resize(ledger, _some(ledger, examples), rng)
+    ledger.times_drawn = len(drawn) / len(examples)
+    return selector.subsample_rows(ledger, planner.rows(ledger, drawn, rng), rng)
 
 
 def _held_out_rows(planner: RowPlanner, held_out: dict[RowLedger, np.ndarray]) -> dict[RowLedger, Plan]:
@@ -154,7 +155,7 @@ def _mixed(planner: RowPlanner, plans: dict[RowLedger, Plan], report: Report) ->
                 )
         ledger.note_served(plan.sequences)
         own = report.datasets[ledger.name] = _report(ledger, plan)
-        own.repeats, rows[ledger.name] = _repeats(ledger, plan), len(plan)
+        own.repeats, rows[ledger.name] = ledger.times_drawn * len(plan) / len(plans[ledger]), len(plan)
     set_shares(report.datasets, rows, config.mix_by)
     del plan
     whole = Plan.concatenate([plans.pop(ledger) for ledger in ledgers])
@@ -170,12 +171,6 @@ def _report(ledger: RowLedger, plan: Plan) -> DatasetReport:
 def _count_tokens(report: DatasetReport, ledger: RowLedger, plan: Plan) -> None:
     report.tokens += int(plan.piece_lengths.sum())
     report.trained_tokens += int(plan.trained_lengths(ledger.store.spans).sum())
-
-
-def _repeats(ledger: RowLedger, plan: Plan) -> float:
-    """How often the examples that are served at all are served, on average."""
-    openings = plan.sequences[(plan.train_from == 0) & (plan.starts == 0)] - ledger.first_sequence
-    return len(openings) / int(np.count_nonzero(np.bincount(openings))) if len(openings) else 1.0
 
 
 def _evaluation_sets(planner: RowPlanner, plans: dict[RowLedger, Plan]) -> dict[str, Plan]:

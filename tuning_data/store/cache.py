@@ -20,7 +20,7 @@ from tuning_data.store.disk import map_file, write_whole, writing
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 6
+CACHE_VERSION = 7
 
 SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"

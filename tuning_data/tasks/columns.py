@@ -84,15 +84,24 @@ class ImageRows(CausalRows):
 class PairRows(PlannedRows):
     """A column for each of an example's two sequences, and `margin` where any pair has one."""
 
-    def __init__(self, store: TokenStore, plan: Plan, names: tuple[str, str]) -> None:
+    def __init__(
+        self, store: TokenStore, plan: Plan, names: tuple[str, str], kept_endings: Sequence[int] = (0, 0)
+    ) -> None:
+        """A side that is cut still ends with so many of its own last tokens as `kept_endings` says."""
         super().__init__(store, plan)
-        self._names = names
+        self._names, self._kept_endings = names, kept_endings
         self.schema = pa.schema(dict.fromkeys(names, INTEGERS) | ({"margin": pa.float32()} if store.has_extras else {}))
         self.lengths = plan.piece_lengths.reshape(-1, 2).max(axis=1)
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         plan = self._plan.take(rows)
         sides = Ragged(_gather_ids(self._store, plan, None), offsets_of(plan.piece_lengths))
+        lengths = self._store.lengths[plan.sequences]
+        for at in np.flatnonzero(plan.stops < lengths) if any(self._kept_endings) else ():
+            count, whole = self._kept_endings[at % 2], lengths[at : at + 1]
+            (sides[at][len(sides[at]) - count :],) = self._store.slices(
+                plan.sequences[at : at + 1], whole - count, whole
+            )
         first, second = (sides.take(np.arange(side, len(sides), 2)) for side in (0, 1))
         columns = {name: list_array(side.values, side.offsets) for name, side in zip(self._names, (first, second))}
         if "margin" in names:

@@ -1,12 +1,15 @@
 """Stage sft for an encoder-decoder model: each reply is a target, and what precedes it is the source."""
 
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 from tuning_data.encode.dataset_encoder import DatasetEncoder
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.pretokenized import token_ids
-from tuning_data.encode.tokenizer.texts import Tokens
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
+from tuning_data.encode.tokenizer.sides import SideEncoder
+from tuning_data.encode.tokenizer.texts import Text, Tokens
 from tuning_data.errors import BadRow
 from tuning_data.plan.pieces import Plan
 from tuning_data.read.formats import RecordReader
@@ -35,7 +38,13 @@ class SourceAndTargetEncoder(DatasetEncoder):
             pairs = self._exchanges(record)
         else:
             raise BadRow("an encoder-decoder model needs a prompt and a reply. For plain text, use stage ul2.")
-        return Examples([text for source, target in pairs for text in (self._closed(source, ()), self._closed(target))])
+        return Examples([text for source, target in pairs for text in self._sides(source, target)])
+
+    def _sides(self, source: str, target: str) -> tuple[Text, Text]:
+        if self._texts.sides.is_needed:
+            return Text(source, (), side="source"), Text(target, side="target")
+        # Where the tokenizer ends no text, a target still needs its EOS, or the model would never stop.
+        return Text(source, (), opened=True, closed=bool(self._reference.frame[1])), self._closed(target)
 
     def _pretokenized(self, record: Record) -> Examples:
         ids = record["input_ids"]
@@ -80,14 +89,29 @@ class SequenceToSequence(Task):
     sides = "source", "target"
 
     def rows(self, store: TokenStore, plan: Plan) -> Rows:
-        return PairRows(store, plan, ("input_ids", "labels"))
+        # Some models read a side's language from its last token, or move that token to the decoder's start.
+        endings = [len(closing) for _, closing in self._sides.frames] if self._sides.peculiarity else [0, 0]
+        return PairRows(store, plan, ("input_ids", "labels"), kept_endings=endings)
+
+    @property
+    def tokenizer_peculiarity(self) -> list[int]:
+        return self._sides.peculiarity
+
+    @cached_property
+    def _sides(self) -> SideEncoder:
+        reference = ReferenceTokenizer(self.tokenizer)
+        return SideEncoder(reference, reference.ids)
 
     def collator_options(self, pad_token_id: int) -> dict[str, Any]:
         return {"pad_token_id": pad_token_id, "encoder_decoder": True}
 
     def warnings(self) -> list[str]:
-        trains_all = any(entry.train_on == "all" for entry in self.config.resolved()[0])
-        return ["`train_on: all` has no effect with an encoder-decoder model, which writes replies only."] * trains_all
+        warnings = []
+        if any(entry.train_on == "all" for entry in self.config.resolved()[0]):
+            warnings.append("`train_on: all` has no effect with an encoder-decoder model, which writes replies only.")
+        if getattr(self.tokenizer, "tgt_lang", "") is None:
+            warnings.append("The tokenizer does not know the targets' language. Set `tokenizer.tgt_lang`.")
+        return warnings
 
 
 TASK = SequenceToSequence

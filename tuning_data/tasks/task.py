@@ -63,6 +63,11 @@ class Task(ABC):
         """Whether packing changes what a token is predicted from, by cutting documents or letting them mingle."""
         return self.planner.packing == "join" or (bool(self.planner.packing) and not self.config.isolate_documents)
 
+    @property
+    def tokenizer_peculiarity(self) -> list[int]:
+        """What else about the tokenizer decides this task's ids, beyond how it encodes an ordinary text."""
+        return []
+
     def check(self) -> None:  # noqa: B027 - it is optional
         """Refuse what the table of options cannot know of. No data has been read yet."""
 

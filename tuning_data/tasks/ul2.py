@@ -56,7 +56,13 @@ class Denoising(Task):
     def collator_options(self, pad_token_id: int) -> dict[str, Any]:
         config = self.config
         sizes = {"max_length": config.max_length, "encoder_decoder": self.support.encoder_decoder}
-        return {"tokenizer": self.tokenizer, "seed": config.seed, **sizes, **dict(config.ul2)}
+        return {
+            "tokenizer": self.tokenizer,
+            "seed": config.seed,
+            "joined": self.joins_documents,
+            **sizes,
+            **dict(config.ul2),
+        }
 
     def check(self) -> None:
         training, evaluation = self.config.resolved()

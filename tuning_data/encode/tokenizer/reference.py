@@ -54,9 +54,7 @@ class ReferenceTokenizer:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer puts before and after a text."""
-        bare, framed = self.ids(["a"])[0].tolist(), self.tokenizer("a")["input_ids"]
-        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
-        return framed[:start], framed[start + len(bare) :]
+        return frame_around(self.ids(["a"])[0].tolist(), self.tokenizer("a")["input_ids"])
 
     @property
     def unknown_id(self) -> int | None:
@@ -124,6 +122,11 @@ class ReferenceTokenizer:
 
 
 _REMEDY = "Remove it from the text, or set `control_tokens: keep`."
+
+
+def frame_around(bare: list[int], framed: list[int]) -> tuple[list[int], list[int]]:
+    start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+    return framed[:start], framed[start + len(bare) :]
 
 
 def _overlapping(offsets: list[tuple[int, int]], positions: list[int]) -> list[int]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import compress
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from tuning_data.encode.tokenizer.byte_offsets import ByteOffsets
 from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, from_fastokens, from_gigatoken
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
+from tuning_data.encode.tokenizer.sides import SideEncoder
 from tuning_data.encode.tokenizer.words import WordEncoder, encodes_by_word
 from tuning_data.store.block import TokenBlock, spans_of, whole_spans
 from tuning_data.store.ragged import Ragged, offsets_of
@@ -18,13 +20,15 @@ from tuning_data.store.ragged import Ragged, offsets_of
 class Text(msgspec.Struct, gc=False):
     """`spans` is `start, stop, start, stop...` in characters, or None when all of the text is trained.
 
-    `opened` asks for what the tokenizer puts before a text, such as BOS, and `closed` for one EOS after it.
+    `opened` asks for what the tokenizer puts before a text, such as BOS, and `closed` for one EOS after it. In their
+    place, `side` asks for all that it puts around a source, or around a target.
     """
 
     text: str
     spans: Sequence[int] | None = None
     opened: bool = False
     closed: bool = False
+    side: Literal["source", "target"] | None = None
 
 
 class Tokens(msgspec.Struct, gc=False):
@@ -55,6 +59,10 @@ class TextEncoder:
         if self.ids.load() and needs_offsets and not self._by_word:
             self._byte_offsets  # noqa: B018
 
+    @cached_property
+    def sides(self) -> SideEncoder:
+        return SideEncoder(self.reference, self.ids)
+
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
         given = {at: item for at, item in enumerate(sequences) if isinstance(item, Tokens)}
         given_block = TokenBlock(
@@ -62,7 +70,9 @@ class TextEncoder:
         )
         if len(given) == len(sequences):
             return given_block
-        block = self._framed([item if isinstance(item, Text) else Text("", ()) for item in sequences])
+        texts = [item if isinstance(item, Text) else Text("", ()) for item in sequences]
+        has_sides = next(item for item in sequences if isinstance(item, Text)).side  # then all of them have
+        block = self._as_sides(texts) if has_sides else self._framed(texts)
         return block.replaced(np.array(list(given), np.int64), given_block)
 
     def length(self, sequence: Text | Tokens) -> int:
@@ -89,6 +99,15 @@ class TextEncoder:
         redone = np.flatnonzero(for_reference | ~is_certain)
         slow = self.reference.block([texts[row] for row in redone], char_spans.take(redone))
         return TokenBlock(ids, spans).replaced(redone, slow)
+
+    def _as_sides(self, items: list[Text]) -> TokenBlock:
+        is_target = np.array([item.side == "target" for item in items])
+        order = np.argsort(is_target, kind="stable")
+        parts = [
+            self.sides.ids([item.text for item in compress(items, is_target == wanted)], are_targets=wanted)
+            for wanted in (False, True)
+        ]
+        return whole_or_nothing(Ragged.concatenate(parts).take(np.argsort(order)), items)
 
     def _framed(self, items: list[Text]) -> TokenBlock:
         """Add the opening ids and EOS where they are asked for and the text does not have them already."""
