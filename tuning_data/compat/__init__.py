@@ -4,32 +4,61 @@ import io
 import logging
 import os
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import walk_tree
 
-from tuning_data.compat import axolotl, fms, llama_factory, qlora_pipe
-from tuning_data.compat.draft import Draft, Keys
+from tuning_data.compat import (
+    axolotl,
+    axolotl_training,
+    fms,
+    llama_factory,
+    llama_factory_training,
+    llama_factory_v1,
+    qlora_pipe,
+)
+from tuning_data.compat.draft import Draft
+from tuning_data.compat.keys import Keys
 from tuning_data.config import DataConfig
-from tuning_data.config.recipe import MAX_RECIPE_BYTES, Recipe, overridden, read_keys
-from tuning_data.errors import ConfigError, printable
+from tuning_data.config.recipe import MAX_RECIPE_BYTES, Recipe, overridden, read_keys, with_overrides
+from tuning_data.errors import ConfigError, printable, show
 from tuning_data.ranks import is_main_process
 
 logger = logging.getLogger(__name__)
 
-_IMPORTERS = (qlora_pipe, fms, axolotl, llama_factory)
+
+class _Importer(NamedTuple):
+    data: ModuleType  # has `NAME`, `recognises` and `translate_data`
+    training: ModuleType  # has `translate_training`, which nothing in a config can make raise
+
+
+_IMPORTERS = (
+    _Importer(qlora_pipe, qlora_pipe),
+    _Importer(fms, fms),
+    _Importer(axolotl, axolotl_training),
+    _Importer(llama_factory_v1, llama_factory_v1),
+    _Importer(llama_factory, llama_factory_training),
+)
 
 Source = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_recipe(source: Source | DataConfig, overrides: Sequence[str] = ()) -> Recipe:
-    """From a recipe, its `data` section alone, or another tool's config; as a mapping or in a file."""
+def load_recipe(source: Source | DataConfig, overrides: Sequence[str] = (), *, trains: bool = False) -> Recipe:
+    """From a recipe, its `data` section alone, or another tool's config; as a mapping or in a file.
+
+    With `trains`, a config is refused if it asks for a model or a trainer that the recipe does not describe.
+    """
     if isinstance(source, DataConfig):
         return Recipe(data=source)
-    keys, notes = _translate(source)
-    recipe = Recipe.parse(overridden(keys, overrides))
+    keys, notes, obstacles = _translate(source, overrides)
+    recipe = Recipe.parse(keys)
+    if trains and obstacles:
+        raise ConfigError("\n".join(obstacles))
+    notes += [f"This stops `tuning-data train`, but not the data. {obstacle}" for obstacle in obstacles]
     if notes and is_main_process():
         logger.warning("\n- ".join(notes))
     return recipe
@@ -37,9 +66,11 @@ def load_recipe(source: Source | DataConfig, overrides: Sequence[str] = ()) -> R
 
 def recipe_text(source: Source, overrides: Sequence[str] = ()) -> str:
     """The recipe as YAML, under comments that say where it differs from the original."""
-    keys, notes = _translate(source)
-    keys = overridden(keys, overrides)
+    keys, notes, obstacles = _translate(source, overrides)
     Recipe.parse(keys)
+    for obstacle in obstacles:
+        notes.append(f"This recipe trains something else than the original. {obstacle}")
+        logger.warning(notes[-1])  # the text usually goes to a file, unread
     walk_tree(keys)  # text of several lines becomes a block
     yaml, text = YAML(), io.StringIO()
     yaml.indent(sequence=4, offset=2)
@@ -60,26 +91,60 @@ def is_config_file(path: str) -> bool:
     except ConfigError:
         return False
     is_ours = isinstance(keys.get("data"), dict) or bool(keys.keys() & {"datasets", "eval_datasets", "tokenized_path"})
-    return is_ours or any(importer.recognises(keys) for importer in _IMPORTERS)
+    return is_ours or any(importer.data.recognises(keys) for importer in _IMPORTERS)
 
 
 def is_of_another_tool(source: Source | DataConfig) -> bool:
     return not isinstance(source, DataConfig) and _keys_and_importer(source)[1] is not None
 
 
-def _keys_and_importer(source: Source) -> tuple[dict[str, Any], Any]:
+def _keys_and_importer(source: Source) -> tuple[dict[str, Any], _Importer | None]:
     if not isinstance(source, Mapping | str | os.PathLike):
         raise ConfigError(f"A config is a DataConfig, a mapping or a file's path, not a {type(source).__name__}.")
     keys = dict(source) if isinstance(source, Mapping) else read_keys(source)
-    return keys, next((each for each in _IMPORTERS if "data" not in keys and each.recognises(keys)), None)
+    return keys, next((each for each in _IMPORTERS if "data" not in keys and each.data.recognises(keys)), None)
 
 
-def _translate(source: Source) -> tuple[dict[str, Any], list[str]]:
+def _translate(source: Source, overrides: Sequence[str]) -> tuple[dict[str, Any], list[str], list[str]]:
+    """The recipe's keys, the notes on them, and the obstacles to training."""
     keys, importer = _keys_and_importer(source)
     if importer is None:
-        return keys, []
+        return overridden(keys, overrides), [], []
+    before = [override for override in overrides if _is_of_their_key(override, importer)]
+    named = {_first_step(override) for override in before}
+    given = {key: value for key, value in with_overrides(keys, before).items() if value is not None or key not in named}
     draft = Draft(folder=Path() if isinstance(source, Mapping) else Path(source).expanduser().parent)
-    theirs = Keys(keys, importer.NAME)
-    importer.translate(theirs, draft)
-    left_out = [f"Left out, as they have no exact equivalent: {', '.join(theirs.rest())}."] if theirs.rest() else []
-    return draft.keys(), [f"Read as a config of {importer.NAME}.", *dict.fromkeys(draft.notes), *left_out]
+    theirs = Keys(given, importer.data.NAME, prefix="")
+    importer.data.translate_data(theirs, draft)
+    importer.training.translate_training(theirs.lenient(draft.obstacles), draft)
+    for key in sorted(named - keys.keys() - theirs.asked):
+        raise _unknown_override(key, theirs, keys)
+    notes = [f"Read as a config of {theirs.place}.", *dict.fromkeys(draft.notes), *_notes_on_left_out(theirs)]
+    return overridden(draft.keys(), [each for each in overrides if each not in before]), notes, draft.obstacles
+
+
+def _first_step(override: str) -> str:
+    return override.partition("=")[0].partition(".")[0]
+
+
+def _is_of_their_key(override: str, importer: _Importer) -> bool:
+    """Our `model=NAME` would replace the whole section, and a v1 config's LoRA keys with it."""
+    is_their_model = importer.data is llama_factory_v1 and override.startswith("model=")
+    return is_their_model or _first_step(override) not in Recipe.model_fields
+
+
+def _unknown_override(key: str, theirs: Keys, given: Mapping[str, Any]) -> ConfigError:
+    known = {*theirs.asked, *map(str, given), *Recipe.model_fields}
+    nearest = f"data.{key}" if key in DataConfig.model_fields else next(iter(get_close_matches(key, sorted(known))), "")
+    remedy = f"Did you mean {nearest!r}?" if nearest else "Name one of its keys, or one of ours as in data.max_length."
+    return ConfigError(
+        f"Cannot override {show(key)}: nothing reads that key in this config of {theirs.place}. {remedy}"
+    )
+
+
+def _notes_on_left_out(theirs: Keys) -> list[str]:
+    left_out = dict(theirs.left_out())
+    notes = [f"`{key}` is left out. Did you mean {meant!r}?" for key, meant in left_out.items() if meant]
+    if others := [key for key, meant in left_out.items() if not meant]:
+        notes.append(f"Left out, as they have no exact equivalent: {', '.join(others)}.")
+    return notes

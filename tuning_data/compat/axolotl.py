@@ -4,12 +4,13 @@ import re
 from typing import Any
 
 from tuning_data.compat.axolotl_types import layout
-from tuning_data.compat.draft import NUMBER, OWN_PACKING, OWN_SPLIT, Draft, Keys, carry, spread
+from tuning_data.compat.draft import OTHER_DATA, OWN_PACKING, OWN_SPLIT, Draft, spread
+from tuning_data.compat.keys import NUMBER, Keys, carry
 from tuning_data.read.files import FILE_TYPES
 
 NAME = "axolotl"
 
-_STAGES = {"dpo": "dpo", "ipo": "dpo", "orpo": "dpo", "simpo": "dpo", "kto": "kto", "grpo": "prompt"}
+_STAGES = {**dict.fromkeys(("dpo", "ipo", "orpo", "simpo"), "dpo"), "kto": "kto", "grpo": "prompt", "gdpo": "prompt"}
 _OVERFLOWS = {"drop": "drop", "truncate": "truncate", "raise": "error"}
 _OWN_KEYS = {
     "base_model",
@@ -20,6 +21,10 @@ _OWN_KEYS = {
     "sample_packing",
     "rl",
 }
+_NOT_APPLIED = (
+    *("image_size", "image_resize_algorithm", "processor_kwargs", "role_boundaries", "use_pose", "max_prompt_len"),
+    *("tokenizer_use_mistral_common", "tokenizer_legacy"),
+)
 _WITHOUT_EFFECT = (
     *("eval_sample_packing", "sample_packing_group_size", "sample_packing_bin_size", "pad_to_sequence_len"),
     *("pad_to_multiple_of", "batch_flattening", "skip_prepare_dataset", "dataset_keep_in_memory"),
@@ -32,62 +37,23 @@ def recognises(keys: dict[str, Any]) -> bool:
     return has_types or bool(keys.keys() & _OWN_KEYS)
 
 
-def translate(theirs: Keys, draft: Draft) -> None:
-    if (tokenizer := theirs.take("tokenizer_config", str)) != theirs.unread().get("base_model"):
-        draft.tokenizer["name_or_path"] = tokenizer
-    method = theirs.unread().get("rl")
-    translate_data(theirs, draft)
-    model = draft.model
-    carry(
-        theirs,
-        model,
-        base_model="model_name_or_path",
-        lora_model_dir="adapter_name_or_path",
-        revision_of_model="model_revision",
-        trust_remote_code="trust_remote_code",
-    )
-    model |= {key: True for key in ("load_in_4bit", "load_in_8bit") if theirs.take(key, bool)}
-    if theirs.choose("adapter", {"lora": True, "qlora": True, "": False}):
-        model["use_peft"] = True
-        carry(
-            theirs,
-            model,
-            **{
-                key: key
-                for key in ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
-            },
-        )
-        carry(theirs, model, peft_use_dora="use_dora", peft_use_rslora="use_rslora")
-        if theirs.take("lora_target_linear", bool):
-            model["lora_target_modules"] = "all-linear"
-    renamed = {
-        "micro_batch_size": "per_device_train_batch_size",
-        "eval_batch_size": "per_device_eval_batch_size",
-        "num_epochs": "num_train_epochs",
-        "lr_scheduler": "lr_scheduler_type",
-        "optimizer": "optim",
-    }
-    if draft.data["stage"] in ("dpo", "kto"):
-        renamed["rl_beta"] = "beta"
-    draft.carry_trainer_keys(theirs, **renamed)
-    draft.data["seed"] = draft.training.get("seed")
-    if method in ("ipo", "simpo"):
-        draft.training["loss_type"] = method
-    if method == "orpo":
-        draft.trainer = "orpo"
-        carry(theirs, draft.training, orpo_alpha="beta")
-    elif method == "simpo":
-        draft.trainer = "cpo"
-        carry(theirs, draft.training, cpo_alpha="cpo_alpha", simpo_gamma="simpo_gamma")
-    if theirs.take("group_by_length", bool):
-        draft.training["train_sampling_strategy"] = "group_by_length"
-    if "eval_steps" in draft.training:
-        draft.training.setdefault("eval_strategy", "steps")
-
-
 def translate_data(theirs: Keys, draft: Draft) -> None:
-    data = draft.data
-    data["stage"] = "rm" if theirs.take("reward_model", bool) else theirs.choose("rl", _STAGES) or "sft"
+    if (tokenizer := theirs.take("tokenizer_config", str)) != theirs.peek("base_model"):
+        draft.tokenizer["name_or_path"] = tokenizer
+    translate_datasets(theirs, draft)
+    _order(theirs, draft)
+
+
+def translate_datasets(theirs: Keys, draft: Draft) -> None:
+    """All that counts in a file which qlora-pipe names as a dataset."""
+    data, method = draft.data, theirs.peek("rl")
+    data["stage"] = theirs.choose("rl", _STAGES) or "sft"
+    if theirs.take("reward_model", bool):
+        data["stage"] = "rm"
+    else:
+        theirs.put("rl", method)  # it chooses the trainer too
+    if (shortest := theirs.take("min_sample_len", int, 2)) > 2:  # a row of one token trains nothing anyway
+        data["min_length"] = shortest
     data["max_length"] = theirs.take("sequence_len", int, 512)
     data["overflow"] = theirs.choose("excess_length_strategy", _OVERFLOWS, "drop")
     data["train_on"] = "all" if theirs.take("train_on_inputs", bool) else None
@@ -105,18 +71,24 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
     data["datasets"] = [entry for each in theirs.sections("datasets") for entry in _entries(each, draft)]
     data["eval_datasets"] = [entry for each in theirs.sections("test_datasets") for entry in _entries(each, draft)]
     isolates = theirs.take("pretrain_multipack_attn", bool, True)
-    if isinstance(theirs.unread().get("pretraining_dataset"), str):
+    if isinstance(theirs.peek("pretraining_dataset"), str):
         theirs.put("pretraining_dataset", {"path": theirs.take("pretraining_dataset", str)})
     if pretraining := theirs.sections("pretraining_dataset"):
         for each in pretraining:
-            each.only(skip=0, type="pretrain")
+            each.only(skip=0)
+            each.choose("type", dict.fromkeys(("pretrain", "completion")))
             each.put("type", "completion")
-            each.put("field", each.take("text_column", str, "text"))
+            each.put("field", each.take("text_column", str) or each.peek("field"))
         data |= {"stage": "pt", "streaming": True, "isolate_documents": isolates, "overflow": None}
         data["datasets"] = [entry for each in pretraining for entry in _entries(each, draft)]
         draft.notes.append("Every entry of `pretraining_dataset` is read, not only the first.")
     if length := theirs.take("eval_sequence_len", int):
         data["eval_datasets"] = [entry | {"max_length": length} for entry in data["eval_datasets"]]
+        if theirs.peek("val_set_size") or not data["eval_datasets"]:
+            draft.notes.append(
+                "`eval_sequence_len` has an effect on `test_datasets` only, as in axolotl. "
+                f"Rows that `val_set_size` holds out have the `sequence_len` of {data['max_length']}."
+            )
     if size := theirs.take("val_set_size", NUMBER):
         spread(size, data["datasets"])
         draft.notes.append(OWN_SPLIT)
@@ -127,14 +99,41 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
     if theirs.take("eot_tokens", list):
         draft.notes.append("`eot_tokens` is not needed: the template shows which token ends a turn.")
     _tokens(theirs, draft)
-    theirs.only(min_sample_len=2, curriculum_sampling=False, sample_packing_sequentially=False, dataset_shard_num=None)
+    theirs.only(sample_packing_sequentially=False, dataset_shard_num=None)
     theirs.only(dataset_shard_idx=None, push_dataset_to_hub=None, added_tokens_overrides=None)
     theirs.only(roles_to_train=["assistant"], train_on_eos="turn", train_on_eot="turn")
+    draft.note_keys(theirs, _NOT_APPLIED, OTHER_DATA)
     theirs.drop(*_WITHOUT_EFFECT)
+
+
+def _order(theirs: Keys, draft: Draft) -> None:
+    """Their trainer draws rows at random, shuffled or not, unless they are streamed or make a curriculum."""
+    data, is_curriculum = draft.data, theirs.take("curriculum_sampling", bool)
+    shuffles = theirs.take("shuffle_merged_datasets", bool, True)
+    shuffles_each = theirs.take("shuffle_before_merging_datasets", bool)
+    is_shuffled = len(data["datasets"]) > 1 and (shuffles or shuffles_each)
+    if is_curriculum and (is_shuffled or data["packing"] or data.get("streaming") or data["stage"] == "prompt"):
+        theirs.object_to(
+            "`curriculum_sampling` is not supported where packing, a stream, GRPO or the shuffling of several datasets "
+            "changes the order. Remove it, or set `sample_packing` and `shuffle_merged_datasets` to false.",
+            "curriculum_sampling",
+        )
+    elif is_curriculum:
+        draft.training["train_sampling_strategy"] = "sequential"
+    elif not shuffles and data.get("streaming"):
+        draft.notes.append("`shuffle_merged_datasets: false` cannot be honoured: a stream is always shuffled.")
+    elif not shuffles:
+        data["mix"] = "concat" if len(data["datasets"]) > 1 else None
+        draft.notes.append(
+            "With `shuffle_merged_datasets: false` the trainer still draws rows at random, as axolotl's does. "
+            "To train them in their order, set `curriculum_sampling: true` and no `sample_packing`."
+        )
 
 
 def _tokens(theirs: Keys, draft: Draft) -> None:
     special = theirs.section("special_tokens")
+    if isinstance(theirs.peek("tokens"), dict):
+        theirs.object_to("`tokens` takes a list. Move roles such as `eos_token` to `special_tokens`.", "tokens")
     draft.add_tokens(theirs.take("tokens", list, []) + special.take("additional_special_tokens", list, []))
     carry(special, draft.tokenizer, bos_token="bos_token", eos_token="eos_token", pad_token="pad_token")
     if unknown := special.take("unk_token", str):

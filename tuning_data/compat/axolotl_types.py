@@ -3,15 +3,33 @@
 import string
 from typing import Any
 
-from tuning_data.compat.draft import Draft, Keys, column, literal, optional, rendered
+from tuning_data.compat.draft import Draft, column, literal, optional, rendered
+from tuning_data.compat.keys import Keys
 
 # Stanford Alpaca's prompt, which a model trained on it needs to the letter.
-_ALPACA = (
+_PREAMBLE = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
-    "\n\n### Instruction:\n{{instruction}}\n\n{}### Response:\n"
 )
-_WITH_INPUT = _ALPACA.format(", paired with an input that provides further context", "### Input:\n{input}\n\n")
-_WITHOUT_INPUT = _ALPACA.format("", "")
+_PREAMBLES = _PREAMBLE.format(", paired with an input that provides further context"), _PREAMBLE.format("")
+# For the types `alpaca:STYLE`: what surrounds the preamble, then a turn with an input, and one without.
+_STYLES = {
+    "instruct": (
+        "{}\n\n",
+        "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n",
+        "### Instruction:\n{instruction}\n\n### Response:\n",
+    ),
+    "chat": ("SYSTEM: {}\n", "USER: {instruction}\n{input}\nASSISTANT:", "USER: {instruction}\nASSISTANT:"),
+    "chatml": (
+        "<|im_start|>system\n{}<|im_end|>\n",
+        "<|im_start|>user\n{instruction}\n{input}<|im_end|>\n<|im_start|>assistant\n",
+        "<|im_start|>user\n{instruction}<|im_end|>\n<|im_start|>assistant\n",
+    ),
+    "phi": (
+        "<|system|>\n{}<|end|>\n",
+        "<|user|>\n{instruction}<|end|>{input}<|assistant|>",
+        "<|user|>\n{instruction}<|end|>\n<|assistant|>\n",
+    ),
+}
 # For the types `chatml.NAME` and `llama3.NAME`: the columns that may hold the prompt.
 _PROMPTS = {
     "dpo": {
@@ -54,10 +72,9 @@ def layout(theirs: Keys, draft: Draft) -> dict[str, Any]:
         return {"columns": {"prompt": None}}
     if kind in ("chat_template", "chat_template.default", "sharegpt"):
         return _conversation(theirs, kind)
-    if kind == "alpaca":
-        return _instruction(
-            _WITH_INPUT, _WITHOUT_INPUT, {name: name for name in ("instruction", "input", "output")}, draft
-        )
+    name, _, style = kind.partition(":")
+    if name in ("alpaca", "jeopardy") and (style or "instruct") in _STYLES:
+        return _alpaca(name, style or "instruct", draft)
     if kind == "completion":
         return {"format": "text", "columns": {"text": theirs.take("field", str, "text")}}
     if kind != "input_output":
@@ -88,9 +105,26 @@ def _conversation(theirs: Keys, kind: str) -> dict[str, Any]:
         entry["train_on"] = "all"
     elif trained != {"assistant"}:
         theirs.refuse("roles_to_train", "Train the assistant or every role, or flag messages with `train`.")
-    theirs.only(train_on_eos="turn", train_on_eot="turn", drop_system_message=False, message_field_training_detail=None)
+    if theirs.take("drop_system_message", bool):
+        names = ["system", *(name for name, role in entry["roles"].items() if role == "system")]
+        handler = {"name": "drop_system_message", "column": columns["messages"], "role_key": columns["role"]}
+        entry["handlers"] = [{key: value for key, value in handler.items() if value} | {"roles": names}]
+        entry["columns"]["system"] = None
+    theirs.only(train_on_eos="turn", train_on_eot="turn", message_field_training_detail=None)
     # The template shows where it wants reasoning.
     theirs.drop("split_thinking", "template_thinking_key", "conversation")
+    return entry
+
+
+def _alpaca(kind: str, style: str, draft: Draft) -> dict[str, Any]:
+    frame, *turns = _STYLES[style]
+    with_input, without = (frame.format(preamble) + turn for preamble, turn in zip(_PREAMBLES, turns))
+    if kind == "alpaca":
+        return _instruction(with_input, without, {name: name for name in ("instruction", "input", "output")}, draft)
+    entry = _instruction(
+        with_input, without, {"instruction": "question", "input": "category", "output": "reply"}, draft
+    )
+    entry["handlers"].append(rendered("reply", f"what is {{{{ {column('answer')} }}}}"))
     return entry
 
 

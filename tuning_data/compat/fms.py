@@ -5,7 +5,9 @@ import os
 import re
 from typing import Any
 
-from tuning_data.compat.draft import NUMBER, OWN_PACKING, OWN_SPLIT, Draft, Keys, carry, column, literal, rendered
+from tuning_data.compat.draft import OWN_PACKING, OWN_SPLIT, Draft, column, literal, rendered
+from tuning_data.compat.keys import NUMBER, Keys, carry
+from tuning_data.compat.trainer_keys import carry_model_keys, carry_trainer_keys
 from tuning_data.config.recipe import read_keys
 from tuning_data.errors import ConfigError
 
@@ -30,7 +32,7 @@ def recognises(keys: dict[str, Any]) -> bool:
     return has_paths or bool(keys.keys() & {"dataprocessor", "training_data_path", "data_config_path"})
 
 
-def translate(theirs: Keys, draft: Draft) -> None:
+def translate_data(theirs: Keys, draft: Draft) -> None:
     data = draft.data
     data |= {
         "stage": "sft",
@@ -62,18 +64,17 @@ def translate(theirs: Keys, draft: Draft) -> None:
     tokens = theirs.take("add_special_tokens", (list, str), [])
     draft.add_tokens(tokens if isinstance(tokens, list) else tokens.split())
     carry(theirs, draft.tokenizer, tokenizer_name_or_path="name_or_path")
-    carry(theirs, draft.model, model_name_or_path="model_name_or_path", torch_dtype="dtype")
-    if theirs.unread().get("peft_method") == "lora":
-        theirs.drop("peft_method")
+
+
+def translate_training(theirs: Keys, draft: Draft) -> None:
+    carry(theirs, draft.model, torch_dtype="dtype")
+    if (method := theirs.take("peft_method", object)) == "lora":
         draft.model |= {"use_peft": True, "lora_r": theirs.take("r", int, 8)}
-        carry(
-            theirs,
-            draft.model,
-            lora_alpha="lora_alpha",
-            lora_dropout="lora_dropout",
-            target_modules="lora_target_modules",
-        )
-    draft.carry_trainer_keys(theirs)
+        carry(theirs, draft.model, target_modules="lora_target_modules")
+    elif method and str(method).lower() != "none":
+        draft.trains_every_layer(f"peft_method: {method}")
+    carry_model_keys(theirs, draft)
+    carry_trainer_keys(theirs, draft)
 
 
 def _unescaped(text: str) -> str:

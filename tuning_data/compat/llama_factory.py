@@ -1,17 +1,9 @@
-"""LLaMA-Factory's and LLamaTuner's training YAML, or their registry alone."""
+"""The data keys of LLaMA-Factory's and LLamaTuner's YAML, or their registry alone."""
 
 from typing import Any
 
-from tuning_data.compat.draft import (
-    NUMBER,
-    OWN_PACKING,
-    OWN_SPLIT,
-    OWN_TRUNCATION,
-    Draft,
-    Keys,
-    carry,
-    spread,
-)
+from tuning_data.compat.draft import OTHER_DATA, OWN_PACKING, OWN_SPLIT, OWN_TRUNCATION, Draft, spread
+from tuning_data.compat.keys import NUMBER, Keys, carry, items
 from tuning_data.compat.registry import SOURCE_KEYS, registry_entry, registry_file
 from tuning_data.config.recipe import read_keys
 from tuning_data.errors import ConfigError
@@ -25,14 +17,10 @@ _MIXES = {
     "interleave_over": "all_exhausted",
     "interleave_once": "all_exhausted_without_replacement",
 }
-# The trainer, and its arguments.
-_LOSSES: dict[str, tuple[str | None, dict[str, Any]]] = {
-    "sigmoid": (None, {}),
-    "hinge": (None, {"loss_type": "hinge"}),
-    "ipo": (None, {"loss_type": "ipo"}),
-    "orpo": ("orpo", {}),
-    "simpo": ("cpo", {"loss_type": "simpo", "cpo_alpha": 0.0}),
-}
+_NOT_APPLIED = (
+    *("image_max_pixels", "image_min_pixels", "image_do_pan_and_scan", "crop_to_patches"),
+    "new_special_tokens_config",
+)
 _OWN_KEYS = {
     "model_name_or_path",
     "template",
@@ -45,7 +33,8 @@ _OWN_KEYS = {
 
 
 def recognises(keys: dict[str, Any]) -> bool:
-    if "dataset" in keys:  # alone, it is more likely our `datasets` misspelt
+    # Alone, each is more likely one of ours misspelt.
+    if "dataset" in keys or ("eval_dataset" in keys and "datasets" not in keys):
         return bool(keys.keys() & {*_OWN_KEYS, "dataset_dir"})
     return _is_registry(keys) or ("datasets" not in keys and "tokenized_path" in keys and bool(keys.keys() & _OWN_KEYS))
 
@@ -54,7 +43,7 @@ def _is_registry(keys: dict[str, Any]) -> bool:
     return bool(keys) and all(isinstance(entry, dict) and entry.keys() & SOURCE_KEYS for entry in keys.values())
 
 
-def translate(theirs: Keys, draft: Draft) -> None:
+def translate_data(theirs: Keys, draft: Draft) -> None:
     if _is_registry(registry := theirs.unread()):
         draft.data["datasets"] = [registry_entry(registry, name, str(draft.folder), "sft") for name in registry]
         draft.notes.append("This is a registry, so every entry is listed. Keep those that you train on.")
@@ -90,13 +79,17 @@ def translate(theirs: Keys, draft: Draft) -> None:
     carry(
         theirs, data["chat_template_kwargs"], enable_thinking="enable_thinking", preserve_thinking="preserve_thinking"
     )
-    theirs.only(tool_format=None, ignore_pad_token_for_loss=True, predict_with_generate=False)
-    theirs.only(split_special_tokens=False)
+    theirs.only(tool_format=None, ignore_pad_token_for_loss=True, split_special_tokens=False)
     for key in ("add_tokens", "add_special_tokens", "new_special_tokens"):
-        draft.add_tokens(_items(theirs.take(key, (str, list), [])))
+        draft.add_tokens(items(theirs.take(key, (str, list), [])))
     theirs.drop("resize_vocab")  # the embeddings grow wherever they must
-    theirs.drop("overwrite_cache", "preprocessing_batch_size", "data_shared_file_system", "do_train", "do_eval")
+    theirs.drop("overwrite_cache", "preprocessing_batch_size", "data_shared_file_system")
     _mix_and_split(theirs, draft)
+    if data.get("packing") or data.get("streaming"):  # neither keeps the order
+        draft.note_keys(theirs, ["disable_shuffling"], OTHER_DATA)
+    elif theirs.take("disable_shuffling", bool):
+        draft.training["train_sampling_strategy"] = "sequential"
+    draft.note_keys(theirs, _NOT_APPLIED, OTHER_DATA)
 
     if template := theirs.take("template", str):
         data["chat_template"] = draft.template_named(template, f"`template: {template}`")
@@ -104,20 +97,13 @@ def translate(theirs: Keys, draft: Draft) -> None:
         draft.notes.append("No token of a document is dropped, and documents in a row do not attend to each other.")
     else:
         draft.notes += [OWN_TRUNCATION, *([OWN_PACKING] if data.get("packing") else [])]
-    _model(theirs, draft)
-    draft.carry_trainer_keys(theirs, **({"pref_beta": "beta"} if data["stage"] in ("dpo", "kto") else {}))
-    draft.trainer, loss = theirs.choose("pref_loss", _LOSSES, "sigmoid")
-    draft.training |= loss
-    if draft.trainer == "cpo":
-        carry(theirs, draft.training, simpo_gamma="simpo_gamma", pref_ftx="cpo_alpha")
-    data["seed"] = draft.training.get("seed")
 
 
 def _datasets(theirs: Keys, draft: Draft) -> bool:
     """Whether the registry is LLamaTuner's."""
     folder = theirs.take("dataset_dir", (str, dict), "data")
     names = {
-        ours: _items(theirs.take(key, (str, list), []))
+        ours: items(theirs.take(key, (str, list), []))
         for key, ours in (("dataset", "datasets"), ("eval_dataset", "eval_datasets"))
     }
     everything, file = names["datasets"] + names["eval_datasets"], None
@@ -129,7 +115,7 @@ def _datasets(theirs: Keys, draft: Draft) -> bool:
         try:
             registry = read_keys(file := registry_file(folder))
         except ConfigError:
-            if not theirs.unread().get("tokenized_path"):
+            if not theirs.peek("tokenized_path"):
                 raise
             registry, names = {}, {}
             draft.notes.append("The registry is not at hand, so only `tokenized_path` is read.")
@@ -156,7 +142,7 @@ def _datasets(theirs: Keys, draft: Draft) -> bool:
 def _mix_and_split(theirs: Keys, draft: Draft) -> None:
     data, entries = draft.data, draft.data.get("datasets", [])
     stop = theirs.choose("mix_strategy", _MIXES)
-    weights = _items(theirs.take("interleave_probs", (str, list, *NUMBER), []))
+    weights = items(theirs.take("interleave_probs", (str, list, *NUMBER), []))
     if weights and (not stop or len(weights) != len(entries)):
         theirs.refuse("interleave_probs", "It needs an interleaving `mix_strategy`, and one number for each dataset.")
     if stop:
@@ -169,38 +155,3 @@ def _mix_and_split(theirs: Keys, draft: Draft) -> None:
     is_apart = theirs.take("eval_on_each_dataset", bool)
     if not is_apart and len(data.get("eval_datasets", ())) + len(entries) * bool(size) > 1:
         data["merge_eval"] = True
-
-
-def _model(theirs: Keys, draft: Draft) -> None:
-    model = draft.model
-    carry(theirs, model, model_name_or_path="model_name_or_path", model_revision="model_revision")
-    adapters = _items(theirs.take("adapter_name_or_path", (str, list), []))
-    # Theirs merges these into the model first. Listed, they make `tuning-data train` say how to do that.
-    merges_all = theirs.take("create_new_adapter", bool)
-    model["adapter_name_or_path"] = adapters if len(adapters) > 1 or merges_all else next(iter(adapters), None)
-    if theirs.take("trust_remote_code", bool):
-        model["trust_remote_code"] = draft.data["trust_remote_code"] = True
-    if theirs.unread().get("finetuning_type") == "freeze":
-        draft.notes.append(
-            "`finetuning_type: freeze` is not carried over: `tuning-data train` would train every layer."
-        )
-    if theirs.choose(
-        "finetuning_type", {"lora": True, "full": False, "freeze": False}, "lora" if any(model.values()) else None
-    ):
-        rank, targets = theirs.take("lora_rank", int, 8), _items(theirs.take("lora_target", (str, list), "all"))
-        model |= {
-            "use_peft": True,
-            "lora_r": rank,
-            "lora_alpha": theirs.take("lora_alpha", NUMBER, 2 * rank),
-            "lora_dropout": theirs.take("lora_dropout", NUMBER, 0.0),
-            "lora_target_modules": "all-linear" if targets == ["all"] else targets,
-            "lora_modules_to_save": _items(theirs.take("additional_target", (str, list), [])),
-        }
-        carry(theirs, model, use_rslora="use_rslora", use_dora="use_dora")
-    if theirs.unread().get("quantization_bit") in (4, 8):
-        model[f"load_in_{theirs.take('quantization_bit', NUMBER):.0f}bit"] = True
-
-
-def _items(value: Any) -> list[str]:
-    items = value if isinstance(value, list) else str(value).split(",")
-    return [str(item).strip() for item in items if str(item).strip()]

@@ -5,12 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from tuning_data.compat import axolotl
-from tuning_data.compat.draft import NUMBER, OWN_SPLIT, Draft, Keys, carry, spread
+from tuning_data.compat.draft import OWN_SPLIT, Draft, spread
+from tuning_data.compat.keys import NUMBER, Keys, carry
+from tuning_data.compat.trainer_keys import carry_model_keys, carry_trainer_keys
 from tuning_data.config.recipe import read_keys
 
 NAME = "qlora-pipe"
 
-_PER_DATASET = ("overflow", "train_on", "chat_template", "chat_template_kwargs", "default_system", "deduplicate")
+_PER_DATASET = (
+    "overflow",
+    "train_on",
+    "chat_template",
+    "chat_template_kwargs",
+    "default_system",
+    "deduplicate",
+    "min_length",
+)
 
 
 def recognises(keys: dict[str, Any]) -> bool:
@@ -18,7 +28,7 @@ def recognises(keys: dict[str, Any]) -> bool:
     return isinstance(entries, list) and any(isinstance(entry, dict) and "dataset_type" in entry for entry in entries)
 
 
-def translate(theirs: Keys, draft: Draft) -> None:
+def translate_data(theirs: Keys, draft: Draft) -> None:
     data, numbers, stages = draft.data, count(), set[str]()
     interleaves = theirs.choose("dataset_combination_mode", {"concatenate": False, "interleave": True})
     stop = theirs.take("dataset_interleave_stopping_strategy", str, "first_exhausted")
@@ -46,7 +56,6 @@ def translate(theirs: Keys, draft: Draft) -> None:
         data |= {"mix": "interleave", "stop": stop, "mix_by": "tokens" if data["batch_tokens"] else None}
     if theirs.take("group_by_length", bool) and not data["batch_tokens"]:
         draft.training["train_sampling_strategy"] = "group_by_length"
-    _model_and_trainer(theirs, draft)
 
 
 def _entries(theirs: Keys, draft: Draft) -> tuple[str, list[dict[str, Any]]]:
@@ -60,9 +69,9 @@ def _entries(theirs: Keys, draft: Draft) -> tuple[str, list[dict[str, Any]]]:
         return "pt", [{"path": path, "format": "text", "document": "file", **length}]
     beside = draft.folder / Path(path).name
     inner = Draft(draft.folder, tokenizer=draft.tokenizer, notes=draft.notes)
-    axolotl.translate_data(
-        Keys(read_keys(beside if not Path(path).exists() and beside.exists() else path), path), inner
-    )
+    keys = Keys(read_keys(beside if not Path(path).exists() and beside.exists() else path), path)
+    axolotl.translate_datasets(keys, inner)
+    keys.only(curriculum_sampling=False)
     if inner.data["eval_datasets"]:
         theirs.refuse("test_datasets", f"Move them from {path} to `eval_datasets`.")
     shared = {key: inner.data.get(key) for key in _PER_DATASET}
@@ -84,7 +93,7 @@ def _sample(theirs: Keys, entries: list[dict[str, Any]], draft: Draft, *, is_wei
         entry |= {"subsample": subsample, "subsample_by": "rows"} if subsample else {}
 
 
-def _model_and_trainer(theirs: Keys, draft: Draft) -> None:
+def translate_training(theirs: Keys, draft: Draft) -> None:
     model, training = draft.model, draft.training
     carry(theirs, model, model="model_name_or_path", model_weight_dtype="dtype")
     if not theirs.take("full_fine_tune", bool) and "lora_rank" in theirs.unread():
@@ -100,14 +109,12 @@ def _model_and_trainer(theirs: Keys, draft: Draft) -> None:
         bnb_4bit_use_double_quant="use_bnb_nested_quant",
     )
     carry(optimizer, training, lr="learning_rate", beta1="adam_beta1", beta2="adam_beta2", weight_decay="weight_decay")
-    for name, section in (("quantization", quantization), ("quantization.bnb", bits), ("optimizer", optimizer)):
-        for key in section.rest():
-            theirs.put(f"{name}.{key}", True)
     renamed = {"epochs": "num_train_epochs", "lr_scheduler": "lr_scheduler_type", "gradient_clipping": "max_grad_norm"}
     renamed |= {"micro_batch_size_per_gpu": "per_device_train_batch_size", "eval_before_first_step": "eval_on_start"}
-    draft.carry_trainer_keys(theirs, **renamed)
     training["activation_checkpointing"] = bool(theirs.take("activation_checkpointing", (bool, str)))
-    if not (draft.data["eval_datasets"] or any(entry.get("eval_size") for entry in draft.data["datasets"])):
+    carry_model_keys(theirs, draft)
+    carry_trainer_keys(theirs, draft, **renamed)
+    if not draft.evaluates:
         training |= dict.fromkeys(("eval_steps", "eval_on_start"))
     elif "eval_steps" in training:
         training["eval_strategy"] = "steps"

@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tuning_data.compat.draft import Keys, column, optional, rendered
+from tuning_data.compat.draft import column, optional, rendered
+from tuning_data.compat.keys import Keys
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.recipe import read_keys
 from tuning_data.errors import ConfigError, show, suggest
@@ -27,16 +28,22 @@ _ROLE_TAGS = {
 
 def registry_file(folder: str) -> Path:
     if folder.startswith("REMOTE:"):
-        from huggingface_hub import hf_hub_download
-
-        try:
-            return Path(hf_hub_download(folder.removeprefix("REMOTE:"), "dataset_info.json", repo_type="dataset"))
-        except Exception as error:  # the Hub's client raises many kinds
-            raise ConfigError(f"dataset_dir: cannot fetch the registry of {folder}: {error}") from error
+        problem = f"dataset_dir: cannot fetch the registry of {folder}"
+        return downloaded(folder.removeprefix("REMOTE:"), "dataset_info.json", problem)
     for name in ("dataset_info.json", "dataset_info.yaml", "dataset_info.yml"):
         if os.path.isfile(file := Path(folder).expanduser() / name):  # noqa: PTH113 - it never raises
             return file
     raise ConfigError(f"dataset_dir: there is no dataset_info.json or dataset_info.yaml in {Path(folder).absolute()}.")
+
+
+def downloaded(repository: str, name: str, problem: str) -> Path:
+    """A file of a dataset on the Hub. `problem` opens the message if it cannot be had."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, name, repo_type="dataset"))
+    except Exception as error:  # the Hub's client raises many kinds
+        raise ConfigError(f"{problem}: {error}") from error
 
 
 def registry_entry(registry: dict[str, Any], name: str, folder: str, stage: str) -> dict[str, Any]:

@@ -52,6 +52,7 @@ class SharedOptions(Section):
     """Options that hold for every dataset, unless a dataset sets its own."""
 
     max_length: Annotated[int, Field(ge=2, lt=2**31), Affects.PLAN] = 2048
+    min_length: Annotated[PositiveInt | None, Affects.PLAN] = None
     overflow: Annotated[Literal["truncate", "drop", "error", "split"], Affects.PLAN] = "truncate"
     train_on: Annotated[Literal["assistant", "last", "all"], Affects.TOKENS] = "assistant"
     chat_template: Annotated[PathText | None, Affects.TOKENS, IS_A_NAME] = None

@@ -46,6 +46,11 @@ def overridden(keys: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, A
     if keys.keys() & Recipe.model_fields.keys() <= {"tokenizer"}:
         beside = {"tokenizer": keys.pop("tokenizer")} if "tokenizer" in keys else {}
         keys = {**beside, "data": keys}
+    return with_overrides(keys, overrides)
+
+
+def with_overrides(keys: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Of any config. `keys` itself is left as it is."""
     for override in overrides:
         path, equals, text = override.partition("=")
         if not equals:

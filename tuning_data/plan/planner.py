@@ -68,11 +68,14 @@ class RowPlanner:
         options, rule, sides = ledger.config, self.cut_rule, ledger.sequences_per_example
         examples = np.arange(len(ledger.example_rows), dtype=np.int32)
         lengths = ledger.store.lengths[ledger.sequences(examples)].reshape(-1, sides)
+        if options.min_length:
+            too_short = _longest_of_its_row(ledger, lengths) < options.min_length
+            examples, lengths = ledger.drop(examples, too_short, "shorter than min_length"), lengths[~too_short]
         too_long = (lengths.max(axis=1) > options.max_length) & ~_is_document(ledger, examples)
         if options.overflow == "error" and too_long.any():
             first = int(too_long.argmax())
             raise DataError(
-                f"{ledger.place(first)}: the row has {lengths[first].max()} tokens, and "
+                f"{ledger.place(int(examples[first]))}: the row has {lengths[first].max()} tokens, and "
                 f"`max_length` is {options.max_length}. Raise it, or set `overflow` to truncate, drop or split."
             )
         if options.overflow in ("drop", "split") or rule.keeps == "nothing":
@@ -158,6 +161,13 @@ class RowPlanner:
 
 def _is_document(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
     return (ledger.flags[ledger.example_rows[examples]] & RowFlag.DOCUMENT).astype(bool)
+
+
+def _longest_of_its_row(ledger: RowLedger, lengths: np.ndarray) -> np.ndarray:
+    """For each of the ledger's examples. A row is judged whole, so that none of its replies goes uncounted."""
+    longest = np.zeros(len(ledger.keys), lengths.dtype)
+    np.maximum.at(longest, ledger.example_rows, lengths.max(axis=1))
+    return longest[ledger.example_rows]
 
 
 def _has_merged_reply_that_fits(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:

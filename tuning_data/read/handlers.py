@@ -9,9 +9,10 @@ from typing import Any, TypeVar, overload
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tuning_data.config.section import listed
 from tuning_data.errors import BadRow, ConfigError, show, suggest
 from tuning_data.read.code_digest import VERSIONS, code_digest
-from tuning_data.read.columns import as_text, find_column, plain_name, require_column
+from tuning_data.read.columns import as_structure, as_text, find_column, is_list_of_messages, plain_name, require_column
 from tuning_data.read.shards import Record
 
 HandlerFunction = TypeVar("HandlerFunction", bound=Callable[..., Record | None])
@@ -144,6 +145,20 @@ def filter_length(row: Record, *, column: str = "text", min: int = 0, max: int |
     """Keep rows whose column has `min` to `max` characters, or items if it is a list."""
     length = len(row[require_column(row, column)])
     return row if min <= length and (max is None or length <= max) else None
+
+
+@register_handler
+def drop_system_message(
+    row: Record, *, column: str | None = None, role_key: str | None = None, roles: list[str] | str = "system"
+) -> Record:
+    """Remove a conversation's first message if it has one of these roles."""
+    name = require_column(row, column) if column else find_column(row, "messages") or find_column(row, "conversations")
+    if name is None or not (isinstance(row[name], list) or is_list_of_messages(row[name])):
+        return row
+    messages = as_structure(row[name], list, f"`{name}`")
+    first = {plain_name(key): value for key, value in messages[0].items()} if is_list_of_messages(messages) else {}
+    role = first.get(plain_name(role_key)) if role_key else first.get("role") or first.get("from")
+    return row | {name: messages[1:]} if plain_name(role) in map(plain_name, listed(roles)) else row
 
 
 @lru_cache
