@@ -87,7 +87,7 @@ def _model(theirs: Keys, draft: Draft) -> None:
 def _per_epoch(theirs: Keys, draft: Draft, action: str) -> None:
     """The trainer takes a number of steps below 1 for a share of the whole run."""
     training, times = draft.training, theirs.take(f"{action}s_per_epoch", NUMBER, 0)
-    if times <= 0 or training.get(f"{action}_strategy") in ("no", False):
+    if times <= 0 or f"{action}_steps" in training or training.get(f"{action}_strategy") in ("no", False):
         return
     epochs = training.setdefault("num_train_epochs", 1)  # their default, which the share depends on
     if isinstance(epochs, NUMBER) and times * epochs > 1:
