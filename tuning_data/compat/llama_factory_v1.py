@@ -50,7 +50,8 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
     data["stage"] = _stage(theirs, data["datasets"] + data["eval_datasets"])
     draft.notes.append(f"Its command chooses the stage, and this is taken for {data['stage']}. `stage` sets another.")
     data["max_length"] = theirs.take("cutoff_len", int, 2048)
-    data["chat_template"] = theirs.take("custom_chat_template", str)
+    template, named = theirs.take("custom_chat_template", str), theirs.take("template", str)
+    data["chat_template"] = template or (named and draft.template_named(named, f"`template: {named}`")) or None
     if theirs.choose("batching_strategy", _BATCHINGS):
         size = theirs.peek("micro_batch_size")
         data["batch_tokens"] = data["max_length"] * (size if isinstance(size, int) else 1)
