@@ -195,6 +195,13 @@ def test_alpaca_styles_have_their_layout_and_real_turn_tokens(opened, smol, styl
         assert trained(smol, rows[number]) == [f"a{number}{END}"]
 
 
+def test_a_blank_input_that_pandas_wrote_is_no_input(opened, smol):
+    path = write_jsonl("a.jsonl", [{"instruction": "q", "input": float("nan"), "output": "a"}])
+    assert texts(smol, opened(axolotl(path, type="alpaca:chat"))) == [
+        f"SYSTEM: {WITHOUT_INPUT}\nUSER: q\nASSISTANT:a{END}"
+    ]
+
+
 def test_jeopardy_is_alpaca_with_other_columns(opened, smol):
     data = opened(axolotl(write_jsonl("j.jsonl", [{"question": "q", "category": "c", "answer": "a"}]), type="jeopardy"))
     assert texts(smol, data) == [

@@ -133,3 +133,9 @@ def test_disable_shuffling_holds_unless_rows_are_packed(caplog):
     keys = {"dataset": "plain", "template": "x", "disable_shuffling": True}
     assert load_recipe(keys).training == {"train_sampling_strategy": "sequential"}
     assert load_recipe(keys | {"packing": True}).training == {} and "made without `disable_shuffling`" in caplog.text
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("fa2", "flash_attention_2"), ("disabled", "eager"), ("auto", None)])
+def test_flash_attn_names_the_attention(theirs, ours):
+    keys = {"model_name_or_path": "m", "dataset": "plain", "flash_attn": theirs}
+    assert load_recipe(keys).model.get("attn_implementation") == ours
