@@ -1,8 +1,10 @@
+import json
 from pathlib import Path
 
 import pytest
 
 from tests.compat.configs import END, REGISTRY, texts
+from tests.processes import command
 from tests.samples import chat, documents, reply, trained, user
 from tuning_data import ConfigError
 from tuning_data.compat import load_recipe
@@ -139,3 +141,10 @@ def test_disable_shuffling_holds_unless_rows_are_packed(caplog):
 def test_flash_attn_names_the_attention(theirs, ours):
     keys = {"model_name_or_path": "m", "dataset": "plain", "flash_attn": theirs}
     assert load_recipe(keys).model.get("attn_implementation") == ours
+
+
+def test_a_config_with_only_an_evaluation_set_is_evaluated(model_folder):
+    keys = {"model_name_or_path": model_folder, "eval_dataset": "plain", "do_eval": True, "report_to": "none"}
+    Path("theirs.yaml").write_text(json.dumps(keys))
+    assert command("train", "theirs.yaml") == 0
+    assert "eval_loss" in Path("out/eval_results.json").read_text() and not list(Path("out").glob("*.safetensors"))
