@@ -142,3 +142,18 @@ def test_a_key_that_would_change_the_result_gets_its_own_warning(caplog, tool, m
 def test_a_slip_gets_a_suggestion_and_a_real_key_does_not(caplog, tool, key, meant):
     load_recipe(CONFIGS[tool] | {key: 1})
     assert (f"`{key}` is left out. Did you mean {meant!r}?" if meant else f"no exact equivalent: {key}.") in caplog.text
+
+
+def test_train_refuses_such_a_key_and_does_without_flash_attention_on_a_cpu(model_folder, capsys):
+    keys = {
+        "finetuning_type": "oft",
+        "flash_attn": "fa2",
+        "activation_offloading": True,
+        "use_cpu": True,
+        "max_steps": 1,
+        "report_to": "none",
+    }
+    Path("theirs.yaml").write_text(json.dumps(CONFIGS["llama_factory"] | keys))
+    assert "finetuning_type=lora" in command("train", "theirs.yaml", "--model", model_folder)
+    assert command("train", "theirs.yaml", "--model", model_folder, "finetuning_type=lora") == 0
+    assert "flash_attention_2` needs a GPU" in capsys.readouterr().err

@@ -72,7 +72,7 @@ def train(source: SourceArgument, overrides: Overrides = None, model: Model = No
     """Train with the stage's stock trainer. Start it with `accelerate launch -m tuning_data train` for many devices."""
     from tuning_data.cli.loading import import_modules, recipe_for
 
-    recipe = recipe_for(source, overrides, model, imports)
+    recipe = recipe_for(source, overrides, model, imports, trains=True)
     from tuning_data.cli.train import run_training
 
     run_training(recipe, import_modules(imports))

@@ -31,10 +31,11 @@ def recipe_for(
     imports: list[str] | None,
     *,
     data_key: str = "datasets",
+    trains: bool = False,
 ) -> Recipe:
     """`source` is a config, or a data file that goes under `data_key`."""
     import_modules(imports)
-    recipe = load_recipe(source if is_config_file(source) else {data_key: [source]}, overrides or ())
+    recipe = load_recipe(source if is_config_file(source) else {data_key: [source]}, overrides or (), trains=trains)
     if model:
         recipe = recipe.model_copy(update={"model": recipe.model | {"model_name_or_path": model}})
     if not recipe.model.get("model_name_or_path"):

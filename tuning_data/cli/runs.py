@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -44,6 +45,7 @@ class Run:
             logger.warning("`reward_functions` has no effect outside stage prompt.")
         # The arguments come before the data and the model, as they start the process group.
         self.args = _build(getattr(self._library, stock.arguments), _for_this_machine(recipe.training), "training")
+        options.attn_implementation = _attention_at_hand(options.attn_implementation, self.args)
         refuse_unsupported(self.pipeline, self.args)
         transformers.set_seed(self.args.seed)
         self.source = models.ModelSource(recipe, config, stock, options, self.args, self.pipeline.tokenizer)
@@ -87,11 +89,26 @@ def _for_this_machine(training: dict[str, Any]) -> dict[str, Any]:
         {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False} if on_cpu else {}
     )
     keys |= training
-    if keys.get("tf32") and (on_cpu or not is_torch_tf32_available()):
-        del keys["tf32"]
+    lacking = {"tf32": on_cpu or not is_torch_tf32_available(), "activation_offloading": on_cpu}
+    for key in [key for key, lacks in lacking.items() if lacks and keys.get(key)]:
+        del keys[key]
         if is_main_process():
-            logger.warning("`tf32` has no effect, as this run has no GPU that supports it.")
+            logger.warning("`%s` has no effect, as this run has no GPU that supports it.", key)
     return keys
+
+
+def _attention_at_hand(name: str | None, args: Any) -> str | None:
+    """Flash and flex attention only change the speed, so a config that names one also runs where it cannot."""
+    is_flash, is_installed = (
+        "flash" in str(name),
+        any(map(find_spec, ("flash_attn", "flash_attn_interface", "kernels"))),
+    )
+    if not ((is_flash or "flex" in str(name)) if args.use_cpu else (is_flash and not is_installed)):
+        return name
+    if is_main_process():
+        needs = "a GPU" if args.use_cpu else "the package flash-attn or kernels"
+        logger.warning("`attn_implementation: %s` needs %s, so the model's default is used.", name, needs)
+    return None
 
 
 def _build(kind: Any, keys: dict[str, Any], section: str) -> Any:

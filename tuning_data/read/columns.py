@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from tuning_data.errors import BadRow, show
 from tuning_data.read.json_files import check_depth, parse_json
 
@@ -15,6 +17,7 @@ _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|parts|t
 _ROLE_IN_A_CELL = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
 _CONTENT_IN_A_CELL = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""")
 _OPENS_A_MAPPING = re.compile(r"""\s*(\[\s*)?\{\s*(["'])""")
+_FLOATS = {float, np.float64, np.float32}
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
 
@@ -75,7 +78,9 @@ def first_role_in(cell: Any) -> str | None:
 
 def without_blanks(row: dict[str, Any]) -> dict[str, Any]:
     """pandas fills a blank cell with NaN."""
-    return {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()}
+    if _FLOATS.isdisjoint(map(type, row.values())):
+        return row
+    return {name: None if type(value) in _FLOATS and math.isnan(value) else value for name, value in row.items()}
 
 
 def parse_cell(text: str, what: str) -> Any:

@@ -83,8 +83,7 @@ class RecordReader:
 
     def __call__(self, row: Record) -> tuple[Record, list[Note]]:
         """The record, and the notes on its row. Raises `BadRow` or `Dropped`."""
-        if float in map(type, row.values()):
-            row = without_blanks(row)
+        row = without_blanks(row)
         for handler in self._handlers:
             if (handled := handler(row, self._tokenizer)) is None:
                 raise Dropped(f"handler {handler.name}")

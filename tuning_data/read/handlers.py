@@ -1,7 +1,6 @@
 """Handlers: plain functions that take a row and return a row, or `None` to drop it."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -131,10 +130,8 @@ def duplicate_column(row: Record, *, column: str, to: str) -> Record:
 @register_handler
 def template(row: Record, *, template: str, to: str = "text", tokenizer: Any) -> Record:
     """Render Jinja in a sandbox. It sees each column, the whole `row`, and special tokens such as `eos_token`."""
-    # pandas leaves NaN in a blank cell, which would pass for a value and print as "nan".
-    seen = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in row.items()}
-    names = {plain_name(name): value for name, value in seen.items()}
-    return row | {to: _compile(template).render({**tokenizer.special_tokens_map, "row": seen, **names, **seen})}
+    names = {plain_name(name): value for name, value in row.items()}
+    return row | {to: _compile(template).render({**tokenizer.special_tokens_map, "row": row, **names, **row})}
 
 
 @register_handler
