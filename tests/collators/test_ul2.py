@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from transformers import T5Tokenizer
 import torch
+from transformers import T5Tokenizer
 
 from tests.denoised import FIRST_SENTINEL, rebuilt, spans_of, unpadded
 from tests.samples import sentences
