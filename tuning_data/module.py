@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from tuning_data.adapters import loaders
+from tuning_data.adapters.metric_names import refuse_unknown_metric
 from tuning_data.adapters.serving import Serving
-from tuning_data.adapters.stock_trainers import refuse_other_model, refuse_unsupported
+from tuning_data.adapters.stock_trainers import refuse_other_model, refuse_unsupported, trainer_of
 from tuning_data.adapters.trainer_kwargs import trainer_kwargs
 from tuning_data.compat import is_of_another_tool, load_recipe
 from tuning_data.config import DataConfig
@@ -78,7 +79,8 @@ class DataModule:
         pipeline = pipeline_in_force(self, model_config)
         refuse_other_model(pipeline, model_config)
         refuse_unsupported(pipeline, args)
-        return trainer_kwargs(self._served(), model, args, self._named_tokens)
+        refuse_unknown_metric(args, trainer_of(pipeline.task, args), pipeline.evaluation_names, may_have_others=True)
+        return trainer_kwargs(self._served(), model, args)
 
     def train_dataloader(self, batch_size: int, **options: Any) -> Any:
         """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`."""
@@ -122,6 +124,7 @@ def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
         data._pipeline, data._in_force, data._serving = suited, None, None
     if data._in_force is None:
         data._in_force = with_saved_folder(data._pipeline)
+        data._in_force.named_tokens = data._named_tokens
         data._warn(warnings_of(data._in_force))
     return data._in_force
 

@@ -40,6 +40,7 @@ class Pipeline:
     def __init__(self, task: Task, saved: Manifest | None = None) -> None:
         self.task, self.saved = task, saved
         self.config, self.tokenizer, self.processor = task.config, task.tokenizer, task.processor
+        self.named_tokens: list[str] = []  # that the recipe gives the tokenizer, as `vocabulary.py` finds them
         self.training, self.evaluation = self.config.resolved()
         entries = self.training + self.evaluation
         self._handlers = {entry.name: [Handler.from_entry(each) for each in entry.handlers] for entry in entries}

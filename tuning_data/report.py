@@ -23,6 +23,7 @@ _WORTH_SUGGESTING = 0.2  # of the tokens, saved by `share_prefixes`
 
 # Reasons for dropping a row that more than one step gives or looks for.
 BAD_ROW = "bad row"
+NOT_DRAWN = "not drawn"
 NOTHING_TO_TRAIN = "nothing to train"
 
 
@@ -73,7 +74,8 @@ class DatasetReport:
     def _unused(self) -> list[str]:
         if self.repeats >= 0.995:  # which is shown as 1.00
             return []
-        return [f"{1 - self.repeats:.0%} of its training rows go unused; see `stop`, `weight` or how it is sampled"]
+        remedy = "" if NOT_DRAWN in self.dropped else "; to use them, raise its `weight` or change `stop`"
+        return [f"{1 - self.repeats:.0%} of its training rows go unused{remedy}"]
 
     def remarks(self) -> list[str]:
         cut = [f"{self.rows_cut:,} cut to `max_length`, losing {self.tokens_cut:,} tokens"] if self.rows_cut else []

@@ -55,7 +55,7 @@ def with_saved_folder(pipeline: Pipeline) -> Pipeline:
     return pipeline
 
 
-def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, SavedSplits]:
+def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, SavedSplits, Manifest | None]:
     """In place of step 3: `inspect` reads datasets, and at most `sample` rows of each.
 
     Where a `tokenized_path` is all that is left of the data, its splits are the datasets.
@@ -76,7 +76,7 @@ def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, Sa
         config = config.with_keys(
             datasets=_first(config.datasets, sample), eval_datasets=_first(config.eval_datasets, sample)
         )
-    return _pipeline(config, pipeline.tokenizer, pipeline.processor), saved
+    return _pipeline(config, pipeline.tokenizer, pipeline.processor), saved, manifest
 
 
 def _has_lost_files(pipeline: Pipeline) -> bool:

@@ -84,7 +84,7 @@ def load(folder):
 def test_every_row_counts_once_and_all_replicas_take_the_same_steps(rows, batch_size, replicas):
     steps = [rank_batches(rows, batch_size, replica, replicas) for replica in range(replicas)]
     counted = [sum(weight for own in steps for batch, weight in own if row in batch) for row in range(rows)]
-    assert counted == pytest.approx([1] * rows) and len(set(map(len, steps))) == 1
+    assert counted == pytest.approx([1] * rows) and len({str([len(batch) for batch, _ in own]) for own in steps}) == 1
 
 
 @pytest.mark.parametrize(
@@ -214,12 +214,67 @@ def test_kto_gives_the_loss_of_good_and_of_bad_replies(evaluate, llama2, base_fo
     assert figures == {"held": pytest.approx(wanted, rel=1e-5)}
 
 
-def test_stage_prompt_gives_the_mean_reward_of_samples(evaluate, base_folder):
-    Path("own.py").write_text("def seven(completions, **_):\n    return [7.0] * len(completions)\n")
-    sets = [write_jsonl(f"{count}.jsonl", [{"prompt": text} for text in sentences(count)]) for count in (2, 3)]
-    keys = {"reward_functions": ["seven"], "training": {"max_completion_length": 2, "num_generations": 2, "beta": 0.1}}
-    figures = evaluate(base_folder, "--import", "own.py", data={"stage": "prompt", "eval_datasets": sets}, **keys)
-    assert figures == {"2": {"reward": 7, "prompts": 2}, "3": {"reward": 7, "prompts": 3}}
+@pytest.mark.parametrize(("trainer", "batch_size"), [("grpo", 1), ("grpo", 5), ("rloo", 8)])
+def test_stage_prompt_gives_the_mean_reward_over_all_prompts(evaluate, base_folder, trainer, batch_size):
+    Path("own.py").write_text("def length(prompts, **_):\n    return [float(len(prompt)) for prompt in prompts]\n")
+    sets = [write_jsonl(f"{count}.jsonl", [{"prompt": text} for text in sentences(count)]) for count in (2, 7)]
+    keys = {"reward_functions": ["length"], "training": {"max_completion_length": 2, "num_generations": 2, "beta": 0.1}}
+    data = {"stage": "prompt", "eval_datasets": sets}
+    assert evaluate(base_folder, "--import", "own.py", data=data, batch_size=batch_size, trainer=trainer, **keys) == {
+        str(count): {"reward": pytest.approx(sum(map(len, sentences(count))) / count), "prompts": count}
+        for count in (2, 7)
+    }
+
+
+def test_a_model_ties_with_its_copy_under_mixed_precision(evaluate, base_folder):
+    copy = shutil.copytree(base_folder, "copy")
+    figures = evaluate(copy, "--reference", base_folder, rows=PAIRS, data={"stage": "dpo"}, training={"bf16": True})
+    assert (figures["held"]["accuracy"], figures["held"]["loss"]) == (0, pytest.approx(math.log(2)))
+
+
+def test_an_evaluation_set_with_a_higher_limit_or_another_template(evaluate, capsys, base_folder):
+    rows = [pair | {"prompt": "the " * 40} for pair in PAIRS[:5]] + [pair | {"prompt": "a"} for pair in PAIRS[:3]]
+    sets = [{"path": write_jsonl("held.jsonl", rows), "max_length": 512}]
+    data = {"stage": "dpo", "max_length": 24, "eval_datasets": sets}
+    assert train(base_folder, rows, data=data) == 0 and "drops 5 rows of 'held'" in capsys.readouterr().err
+    figures = evaluate("out", data=data)
+    assert figures == evaluate("out", data=data | {"datasets": ["rows.jsonl"]}) and figures["held"]["pairs"] == 8
+    assert train(base_folder, PAIRS, data=data | {"max_length": 40, "overflow": "drop"}) == 0
+    assert json.loads(Path("out/eval_results.json").read_text())["eval_pairs"] == 8
+    sets[0] |= {"max_samples": 5, "chat_template": "{{ messages }}"}
+    assert "None is left" in train(base_folder, rows, data=data)
+    assert "renders 'held' with the training data's chat template" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "stage", "training"),
+    [
+        ({}, "sft", {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps", "save_strategy": "best"}),
+        ({"load_in_4bit": True}, "sft", {}),
+        ({}, "kto", {"per_device_train_batch_size": 1}),
+    ],
+    ids=str,
+)
+def test_what_only_training_needs_is_not_asked_for(evaluate, base_folder, model, stage, training):
+    keys = {"rows": PAIRS if stage == "kto" else EXCHANGES, "data": {"stage": stage}}
+    figures = evaluate({"model_name_or_path": base_folder, **model}, **keys, training=training)["held"]
+    assert figures["loss"] == pytest.approx(evaluate(base_folder, **keys)["held"]["loss"], rel=0.05 if model else 1e-6)
+
+
+@pytest.mark.parametrize("metric", ["eval_rows_perplexity", "rows_los", "accuracy"])
+def test_train_refuses_a_metric_that_its_trainer_does_not_measure(base_folder, metric):
+    data, training = {"eval_size": 1, "eval_datasets": "rows.jsonl"}, {"eval_strategy": "epoch"}
+    message = train(base_folder, EXCHANGES, data=data, training=training | {"metric_for_best_model": metric})
+    assert "does not measure" in message and "eval_rows_2_loss" in message
+
+
+def test_the_reference_follows_a_merge_and_not_another_run(evaluate, base_folder):
+    model = {"model_name_or_path": base_folder, **LORA}
+    assert train(model, PAIRS, data={"stage": "dpo"}, training={"learning_rate": 3e-3}) == 0
+    assert command("merge", "out", "merged") == 0
+    merged, adapter = (evaluate(name, rows=PAIRS, data={"stage": "dpo"})["held"] for name in ("merged", "out"))
+    assert merged == pytest.approx(adapter, rel=1e-4)
+    assert train(base_folder, EXCHANGES) == 0 and not Path("out/reference_model.json").exists()
 
 
 @pytest.mark.parametrize("data", [{}, {"streaming": True}, {"tokenized_path": "saved"}], ids=str)
@@ -255,6 +310,10 @@ def test_do_train_false_evaluates_and_trains_nothing(capsys, make, llama2, base_
     wanted = by_tokens(load(base_folder), make(EXCHANGES, llama2).train_dataset)
     assert {name.removeprefix("eval_"): value for name, value in results.items()} == wanted
     assert f"{results['eval_loss']:.4f}" in capsys.readouterr().out
+    assert train(base_folder, EXCHANGES, data=data) == 0
+    trained = Path("out/eval_results.json").read_text()
+    assert train(base_folder, EXCHANGES, data=data, training={"do_train": False}) == 0
+    assert Path("out/eval_results.json").read_text() == trained and "add --model out" in capsys.readouterr().err
     assert "nothing to evaluate on" in train(base_folder, EXCHANGES, training={"do_train": False})
     assert "only `eval_datasets`" in train(base_folder, EXCHANGES, data=data | {"datasets": None})
 

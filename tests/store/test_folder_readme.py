@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.samples import chats, numbered, reply, saved, sentences, template, tiny_t5, user
+from tuning_data import DataModule, apply_tokenizer
 
 PAIRS = [{"prompt": [user(text)], "chosen": [reply("river")], "rejected": [reply("stone")]} for text in sentences(9)]
 QUICK = '"out", max_steps=1, use_cpu=True, bf16=False, logging_steps=1, disable_tqdm=True, save_strategy="no"'
@@ -47,6 +48,17 @@ def test_the_other_stages_train_with_the_recipes_template(make, base_folder, sta
     trainer = trainer_of_readme(", max_completion_length=2" * (stage == "prompt"))
     assert trainer.state.global_step == 1 and trainer.processing_class.chat_template == template("mistral")
     assert len(trainer.eval_dataset or ()) == [0, 9, 2][sets]
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo"])
+def test_the_tokens_that_the_recipe_added_are_added_again(base_folder, stage):
+    data = {"stage": stage, "datasets": [PAIRS if stage == "dpo" else chats(3)], "chat_template": "chatml"}
+    data |= {"tokenized_path": "saved", "cache_dir": "cache"}
+    recipe = {"tokenizer": {"add_tokens": ["<|sea|>"], "eos_token": "<|im_end|>"}, "data": data}
+    apply_tokenizer(recipe, tokenizer := AutoTokenizer.from_pretrained(base_folder))
+    DataModule(recipe, tokenizer).prepare()
+    own = trainer_of_readme().processing_class
+    assert own.get_added_vocab() == tokenizer.get_added_vocab() and own.eos_token == "<|im_end|>"
 
 
 def test_an_encoder_decoder_model_trains(make, t5):

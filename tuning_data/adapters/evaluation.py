@@ -25,6 +25,11 @@ def exact_figures(trainer: Any, stock: StockTrainer, dataset: Any, *, without_re
     if stock.scores == "pairs":
         # One pair at a time, as some losses are no mean over pairs, and padding could tip a near tie.
         return _pair_figures(_summed(trainer, dataset, 1, partial(_pair_sums, trainer, without_reference)))
+    if stock.generates:
+        samples = trainer.num_generations_eval
+        prompts = max(trainer.args.per_device_eval_batch_size // samples, 1)
+        totals = _summed(trainer, dataset, prompts, partial(_reward_sums, trainer, samples))
+        return {"reward": totals["reward"] / totals["prompts"], "prompts": round(totals["prompts"])}
     sums = partial(_judged_sums if stock.scores == "judged replies" else _token_sums, trainer, stock)
     return _token_figures(_summed(trainer, dataset, trainer.args.per_device_eval_batch_size, sums))
 
@@ -32,10 +37,10 @@ def exact_figures(trainer: Any, stock: StockTrainer, dataset: Any, *, without_re
 def rank_batches(rows: int, batch_size: int, replica: int, replicas: int) -> list[tuple[range, float]]:
     """The batches that one replica of the model runs, each with the weight that makes every row count once.
 
-    All replicas must take the same steps. So they share out the batches in rounds, and all run those that are left.
+    All replicas must take the same steps. So they share out batches in rounds of one size, and all run the rest.
     """
     batches = [range(first, min(first + batch_size, rows)) for first in range(0, rows, batch_size)]
-    in_rounds = len(batches) - len(batches) % replicas
+    in_rounds = rows // (batch_size * replicas) * replicas
     own, left = batches[replica:in_rounds:replicas], batches[in_rounds:]
     return [(batch, 1) for batch in own] + [(batch, 1 / replicas) for batch in left]
 
@@ -117,10 +122,16 @@ def _pair_sums(trainer: Any, without_reference: bool, batch: Batch) -> Figures:
     return sums
 
 
+def _reward_sums(trainer: Any, samples: int, prompts: Any) -> Figures:
+    """The trainer writes and scores a reply for each row that it is given."""
+    trainer.prediction_step(trainer.model, [dict(row) for row in prompts for _ in range(samples)], True)
+    return {"reward": _take_noted_metrics(trainer)["reward"] * len(prompts), "prompts": len(prompts)}
+
+
 def _take_noted_metrics(trainer: Any) -> Figures:
     """What TRL noted of the last step for its next log entry: each value's mean over the ranks."""
     noted = (trainer._stored_metrics if hasattr(trainer, "store_metrics") else trainer._metrics)["eval"]
-    last = {name.removeprefix("eval_"): values[-1] for name, values in noted.items()}
+    last = {name.removeprefix("eval_"): values[-1] for name, values in noted.items() if values}
     noted.clear()
     return last
 

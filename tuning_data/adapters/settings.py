@@ -7,6 +7,7 @@ from typing import Any
 from tuning_data.adapters.models import keep_4bit_weights_trainable, unwrapped
 from tuning_data.adapters.stock_trainers import StockTrainer, is_arguments_of
 from tuning_data.errors import show
+from tuning_data.hashing import digest
 from tuning_data.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
@@ -91,23 +92,27 @@ def set_for_prompts(settings: Settings, pipeline: Pipeline) -> None:
         settings.set(settings.args, "chat_template_kwargs", kwargs | own, "the trainer applies the template")
 
 
-def set_for_text(settings: Settings, pipeline: Pipeline) -> None:
+def set_for_text(settings: Settings, pipeline: Pipeline, *, trains: bool) -> None:
     """For a trainer that tokenizes and cuts for itself, and treats the rows of every dataset alike."""
     args = settings.args
     if args.train_sampling_strategy in BY_LENGTH:
         settings.reset("train_sampling_strategy", "this trainer's rows have no length to group by")
-    longest = max((entry.max_length for entry in pipeline.leading), default=pipeline.config.max_length)
+    # An evaluation set's higher limit must not lengthen the rows that are trained.
+    cuts_training = trains and any(entry.overflow == "truncate" for entry in pipeline.training)
+    limits = [entry.max_length for entry in pipeline.training + ([] if cuts_training else pipeline.evaluation)]
+    longest = max(limits, default=pipeline.config.max_length)
     settings.set(args, "max_length", longest, "the recipe's limit, by which rows were counted")
     if hasattr(args, "truncation_mode"):  # the trainers without it always keep the start
         settings.set(args, "truncation_mode", "keep_start", "as rows were counted")
     for entry in pipeline.evaluation:
         if entry.max_length > longest:
             logger.warning(
-                "The trainer cuts the rows of %r at %s tokens too, and drops those whose prompt is that long.",
+                "The trainer cuts the rows of %r at %s tokens too, and drops those whose prompt is that long. "
+                "To keep them, set `overflow: drop` on the training data.",
                 entry.name,
                 longest,
             )
-    for entry in pipeline.leading:
+    for entry in (pipeline.training if trains else pipeline.with_held_out_rows) + pipeline.evaluation:
         if entry.max_length < longest and entry.overflow == "truncate":
             logger.warning(
                 "The trainer cuts every row at %s tokens, so the rows of %r that the report counts as cut at %s "
@@ -116,6 +121,13 @@ def set_for_text(settings: Settings, pipeline: Pipeline) -> None:
                 entry.name,
                 entry.max_length,
             )
+
+
+def warn_of_other_templates(pipeline: Pipeline) -> None:
+    """For a trainer that applies the template itself."""
+    for entry in pipeline.evaluation:
+        if digest(pipeline.template_of(entry)) != pipeline.template_digests[0]:
+            logger.warning("The trainer renders %r with the training data's chat template, not its own.", entry.name)
 
 
 def without_batch_of_one(dataset: Any, settings: Settings, *, is_evaluated: bool) -> Any:

@@ -103,7 +103,6 @@ def refuse_unsupported(pipeline: Pipeline, args: Any) -> None:
         raise ConfigError("The ORPO and CPO trainers take one evaluation set. Set `merge_eval: true`.")
     if config.streaming and pipeline.training:
         _refuse_for_a_stream(args)
-    _refuse_unknown_metric(args, trainer, pipeline.evaluation_names)
     if pipeline.task.serves_text:
         _refuse_differing(pipeline, "chat_template", pipeline.template_digests)
     if trainer.generates:
@@ -128,23 +127,6 @@ def _refuse_for_a_stream(args: Any) -> None:
         raise ConfigError("Each rank reads its own share of a stream, so `split_batches` cannot apply. Remove it.")
     if getattr(args, "precompute_ref_log_probs", False):
         raise ConfigError("`precompute_ref_log_probs` needs all rows at the start. Remove it, or `streaming`.")
-
-
-def _refuse_unknown_metric(args: Any, trainer: StockTrainer, sets: list[str]) -> None:
-    """The trainer would miss it only after its first evaluation. With several sets, it names each metric after one."""
-    if not (sets and args.metric_for_best_model and args.eval_strategy != "no"):
-        return
-    metric, usual = args.metric_for_best_model.removeprefix("eval_"), ["loss", *filter(None, [trainer.judging_metric])]
-    prefixes = tuple(f"{name}_" for name in sets) if len(sets) > 1 else ("",)
-    choices = f"Choose from: {', '.join(f'eval_{prefix}{name}' for prefix in prefixes for name in usual)}."
-    if len(sets) == 1 and metric in (f"{sets[0]}_{name}" for name in usual):
-        raise ConfigError(f"With one evaluation set, `metric_for_best_model` does not name it. {choices}")
-    # TRL gives its own metrics without a name too, so those work, for the last set.
-    if not metric.startswith(prefixes) and (metric.endswith("loss") or not trainer.is_of_trl):
-        raise ConfigError(
-            "There are several evaluation sets, so `metric_for_best_model` must say which one chooses the best model. "
-            f"{choices} Or set `merge_eval: true`."
-        )
 
 
 def _refuse_differing(pipeline: Pipeline, key: str, values: list[Any]) -> None:

@@ -21,6 +21,7 @@ from tuning_data.adapters.settings import (
     set_for_text,
     set_for_tokens,
     warn_of_dropped_rows,
+    warn_of_other_templates,
     without_batch_of_one,
 )
 from tuning_data.adapters.sharing.callback import SharingCallback, stop_folding
@@ -40,8 +41,7 @@ SFT_DEFAULT_LENGTH = 1024
 _SAMPLE_ROWS = 128  # that are read to see how replies end
 
 
-def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[str]) -> dict[str, Any]:
-    """`named_tokens` are those that the recipe's `tokenizer` section asks for."""
+def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     pipeline, task, train, settings = serving.pipeline, serving.task, serving.train, Settings(model, args)
     stop_folding(model)
     processing_class = _processing_class(serving, args)
@@ -50,7 +50,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[s
     batching = None if task.serves_text else _batching(serving, settings, pad_token_id)
 
     replies = _reply_tokens(serving)
-    embeddings = EmbeddingsCallback(pipeline.tokenizer, named_tokens, replies)
+    embeddings = EmbeddingsCallback(pipeline.tokenizer, [] if train is None else pipeline.named_tokens, replies)
     embeddings.check(model, args)
     stop_tokens = StopTokenCallback(replies, processing_class)
     stop_tokens.apply(model, args)
@@ -71,7 +71,8 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any, named_tokens: list[s
             train_dataset = without_batch_of_one(train_dataset, settings, is_evaluated=bool(serving.evaluation))
     evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}
     settings.log()
-    warn_of_dropped_rows(args, {name: len(rows.lengths) for name, rows in evaluation.items()})
+    if not trainer_of(task, args).generates:  # whose batches count replies, not rows
+        warn_of_dropped_rows(args, {name: len(rows.lengths) for name, rows in evaluation.items()})
     return {
         "model": model,
         "args": args,
@@ -107,10 +108,12 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
     train = [] if isinstance(serving.train, Stream | None) else [serving.train]
     refuse_unshown_tools(trainer, [*train, *serving.evaluation.values()])
     settings.reset("sortish_sampler", "no trainer reads it; `train_sampling_strategy` groups by length")
+    if serving.task.serves_text:
+        warn_of_other_templates(pipeline)
     if trainer.generates:
         set_for_prompts(settings, pipeline)
     elif serving.task.serves_text:
-        set_for_text(settings, pipeline)
+        set_for_text(settings, pipeline, trains=serving.train is not None)
     else:
         set_for_tokens(settings, pipeline)
     set_for_model(settings, pipeline, trainer, pad_token_id)

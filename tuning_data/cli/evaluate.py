@@ -18,7 +18,7 @@ from tuning_data.cli.loading import ADAPTER, print_table
 from tuning_data.cli.reference_models import reference_for
 from tuning_data.cli.runs import DEFAULT_OUTPUT_DIR, Run, refusals_of
 from tuning_data.config.recipe import Recipe
-from tuning_data.errors import ConfigError, printable
+from tuning_data.errors import ConfigError, printable, show
 from tuning_data.module import serving_of
 from tuning_data.ranks import is_main_process
 from tuning_data.report import table_of
@@ -30,87 +30,113 @@ _WITHOUT_TRAINING = {
     "report_to": "none",
     "push_to_hub": False,
     "eval_strategy": "no",
+    "save_strategy": "no",
     "load_best_model_at_end": False,
+    "lr_scheduler_type": "constant",
+    "optim": "adamw_torch",
+    "dataloader_drop_last": False,
     "max_steps": 1,
 }
 
 
 def run_evaluation(recipe: Recipe, modules: list[ModuleType], reference: str | None, *, as_json: bool) -> None:
-    _mention_trained_model(recipe)
+    if recipe.data.datasets or recipe.data.tokenized_path:
+        _is_beside_another_model(recipe)
     with TemporaryDirectory() as folder:
-        figures = evaluate_alone(recipe, modules, reference, scratch=folder)
+        figures = _evaluated(recipe, modules, reference, {"output_dir": folder})[-1]
     print_figures(figures, as_json=as_json)
     end_process_group()
 
 
-def evaluate_alone(
-    recipe: Recipe, modules: list[ModuleType], reference: str | None = None, *, scratch: str | None = None
-) -> dict[str, Figures]:
-    """Of the recipe's model as it is. The figures are saved too, unless `scratch` takes the place of `output_dir`."""
-    training = recipe.training | _WITHOUT_TRAINING | ({"output_dir": scratch} if scratch else {})
-    run = Run(recipe.model_copy(update={"training": training}), modules)
+def evaluate_in_place_of_training(recipe: Recipe, modules: list[ModuleType]) -> None:
+    trainer, run, figures = _evaluated(recipe, modules, None, {})
+    if not _is_beside_another_model(recipe):  # whose figures would be overwritten
+        save_figures(trainer, run, figures, {})
+    print_figures(figures)
+
+
+def _evaluated(
+    recipe: Recipe, modules: list[ModuleType], reference: str | None, training: dict[str, Any]
+) -> tuple[Any, Run, dict[str, Figures]]:
+    """The trainer and the run, and the figures of the recipe's model as it is."""
+    model = recipe.model
+    if (model.get("load_in_4bit") or model.get("load_in_8bit")) and not model.get("use_peft"):
+        model = model | {"use_peft": True, "lora_target_modules": "all-linear"}  # see `load_to_evaluate`
+    training = recipe.training | _WITHOUT_TRAINING | training
+    run = Run(recipe.model_copy(update={"model": model, "training": training}), modules)
     if not run.pipeline.evaluation_names:
         raise ConfigError("There is nothing to evaluate on. Give `eval_datasets`, or an `eval_size`.")
     reference_keys = reference_for(run, reference)
     serving_of(run.data, to_train=False)
-    with redirect_stdout(sys.stderr):  # trainers print, and only the figures belong in the output
+    with redirect_stdout(sys.stderr), refusals_of(run.stock.name):  # only the figures belong in the output
         trainer = _trainer_to_evaluate(run, reference_keys)
-        metrics = trainer.evaluate() if run.stock.generates else {}
         without_reference = run.stock.has_reference_model and reference_keys is None
-        figures = figures_of(trainer, run, metrics, without_reference=without_reference)
-    if not scratch:
-        save_figures(trainer, run, figures, metrics)
-    return figures
+        return trainer, run, figures_of(trainer, run, without_reference=without_reference)
 
 
 def _trainer_to_evaluate(run: Run, reference: dict[str, Any] | None) -> Any:
-    with refusals_of(run.stock.name):
-        model, extras = run.source.load_to_evaluate(reference)
-        kwargs = run.data.trainer_kwargs(model, run.args)
-        sets = kwargs["eval_dataset"]
-        stand_in = (next(iter(sets.values())) if isinstance(sets, dict) else sets).select([0])  # TRL insists on one
-        trainer = run.trainer(**kwargs | {"train_dataset": stand_in}, **extras)
-        if "ref" in getattr(model, "peft_config", ()):  # TRL's copy of the adapter, which would be the reference
-            model.delete_adapter("ref")
+    model, extras = run.source.load_to_evaluate(reference)
+    kwargs = run.data.trainer_kwargs(model, run.args)
+    sets = kwargs["eval_dataset"]
+    stand_in = (next(iter(sets.values())) if isinstance(sets, dict) else sets).select([0])  # TRL insists on one
+    trainer = run.trainer(**kwargs | {"train_dataset": stand_in}, **extras)
+    if "ref" in getattr(model, "peft_config", ()):  # TRL's copy of the adapter, which would be the reference
+        model.delete_adapter("ref")
+    if "ref_model" in extras and not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        # Trainer takes the prepared reference model for its own, which would then run without mixed precision.
+        trainer.accelerator.prepare_model(model, evaluation_mode=True)
     return trainer
 
 
-def _mention_trained_model(recipe: Recipe) -> None:
+def _is_beside_another_model(recipe: Recipe) -> bool:
+    """Whether `output_dir` holds a trained model that is not the one to evaluate. If so, a warning says it."""
     name, output = recipe.model.get(ADAPTER) or recipe.model["model_name_or_path"], recipe.training.get("output_dir")
     folder = Path(str(output or DEFAULT_OUTPUT_DIR))
-    is_another = not Path(str(name)).resolve().is_relative_to(folder.resolve())
-    if is_another and any(folder.glob("*.safetensors")) and is_main_process():
-        logger.warning("Evaluating %s. For the model that this recipe trained, add --model %s.", name, folder)
+    if Path(str(name)).resolve().is_relative_to(folder.resolve()) or not any(folder.glob("*.safetensors")):
+        return False
+    if is_main_process():
+        logger.warning("These figures are of %s. For the model in %s, add --model %s.", name, folder, folder)
+    return True
 
 
-def figures_of(trainer: Any, run: Run, metrics: Figures, *, without_reference: bool = False) -> dict[str, Figures]:
-    """By the set's name. `metrics` are the trainer's own, which are all that there is for sampled replies."""
+def evaluation_sets(trainer: Any, run: Run) -> dict[str, Any]:
+    """By name, as the trainer holds them."""
+    names = run.pipeline.evaluation_names
+    return dict(trainer.eval_dataset) if len(names) > 1 else dict.fromkeys(names, trainer.eval_dataset)
+
+
+def check_rows_kept(trainer: Any, run: Run) -> None:
+    """A trainer that tokenizes drops the rows whose prompt fills its one limit, which is that of the training data."""
+    for name, dataset in evaluation_sets(trainer, run).items() if run.pipeline.task.serves_text else ():
+        if lost := len(serving_of(run.data).evaluation[name].lengths) - len(dataset):
+            problem = f"The trainer drops {lost:,} rows of {show(name)}, whose prompts fill its `max_length`."
+            if not len(dataset):
+                raise ConfigError(f"{problem} None is left. Raise the `max_length` of the training data.")
+            if is_main_process():
+                logger.warning("%s `tuning-data evaluate` keeps them.", problem)
+
+
+def figures_of(trainer: Any, run: Run, *, without_reference: bool = False) -> dict[str, Figures]:
+    """By the set's name."""
     serving = serving_of(run.data)
-    names = list(serving.evaluation)
-    if run.stock.generates:
-        return {
-            name: {"reward": metrics[prefix + "reward"], "prompts": len(serving.evaluation[name].lengths)}
-            for name, prefix in _prefixes(names).items()
-        }
     if run.pipeline.task.joins_documents and not serving.unjoined and is_main_process():
         logger.warning("The tokenized_path holds its evaluation documents joined, so the figures depend on packing.")
-    sets = dict(trainer.eval_dataset) if len(names) > 1 else {names[0]: trainer.eval_dataset}
+    sets = evaluation_sets(trainer, run)
     sets |= {name: serving.for_evaluation(rows) for name, rows in serving.unjoined.items()}
-    return {name: exact_figures(trainer, run.stock, sets[name], without_reference=without_reference) for name in names}
+    return {
+        name: exact_figures(trainer, run.stock, dataset, without_reference=without_reference)
+        for name, dataset in sets.items()
+    }
 
 
 def save_figures(trainer: Any, run: Run, figures: dict[str, Figures], metrics: Figures) -> None:
     """Into `eval_results.json`, under the trainer's names, and in place of its own metrics of the same meaning."""
-    prefixes = _prefixes(list(figures))
+    prefixes = {name: f"eval_{name}_" if len(figures) > 1 else "eval_" for name in figures}
     of_sets = tuple(prefixes.values())
     results = {key: value for key, value in metrics.items() if key.startswith(of_sets) or not key.startswith("eval_")}
     for name, own in figures.items():
         results |= {prefixes[name] + run.stock.metric_for(figure): value for figure, value in own.items()}
     trainer.save_metrics("eval", results)
-
-
-def _prefixes(names: list[str]) -> dict[str, str]:
-    return {name: f"eval_{name}_" if len(names) > 1 else "eval_" for name in names}
 
 
 def print_figures(figures: dict[str, Figures], *, as_json: bool = False) -> None:

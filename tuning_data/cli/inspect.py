@@ -32,8 +32,12 @@ def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: b
     pipeline = for_model(settle(recipe.data, *tokenizer_and_processor(recipe)), model_config(recipe))
     for warning in warnings_of(pipeline):
         logger.warning("%s", warning)
-    pipeline, saved = for_inspection(pipeline, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
+    pipeline, saved, manifest = for_inspection(pipeline, sample or (_STREAM_SAMPLE if recipe.data.streaming else None))
     inspection = inspect_data(pipeline, rows, saved, _noise_of(pipeline))
+    if manifest:
+        inspection.report = manifest.report
+        if recipe.data.datasets:
+            logger.warning("Some raw files are gone, so these are the rows of %s.", recipe.data.tokenized_path)
     if as_json:
         print(json.dumps(asdict(inspection), indent=2))
     else:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tuning_data.pipeline import Pipeline
 
 ADAPTER = "adapter_name_or_path"
+REFERENCE_RECORD = "reference_model.json"  # in a trained model's folder
 
 
 def recipe_for(

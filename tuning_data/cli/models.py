@@ -1,5 +1,6 @@
 """Loading a recipe's model, with its adapter if it has one; and merging the two."""
 
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tuning_data.adapters.embeddings import embedding_count, grow_embeddings
 from tuning_data.adapters.stock_trainers import StockTrainer
 from tuning_data.cli.loading import (
     ADAPTER,
+    REFERENCE_RECORD,
     hub_options,
     loading,
     model_alone,
@@ -85,6 +87,7 @@ class ModelSource:
             args.beta = 0.0  # rewards need no reference model
         if not self._trainer.has_reference_model:
             return model, {}
+        args.per_device_train_batch_size = 2  # KTO refuses 1
         # This keeps TRL from loading a second copy where none is compared with.
         args.precompute_ref_log_probs, args.sync_ref_model = reference is None, False
         if reference is None:
@@ -197,3 +200,5 @@ def merge_adapter(model_keys: dict[str, Any], folder: Path) -> None:
     with writing(folder, "the output folder"):
         model.save_pretrained(folder)
         (processor or tokenizer).save_pretrained(folder)
+        if (record := Path(adapter, REFERENCE_RECORD)).is_file():
+            shutil.copy(record, folder)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from tuning_data.cli.loading import ADAPTER, model_alone, with_base_model
+from tuning_data.cli.loading import ADAPTER, REFERENCE_RECORD, model_alone, with_base_model
 from tuning_data.cli.runs import Run
 from tuning_data.errors import ConfigError
 from tuning_data.ranks import is_main_process
@@ -14,7 +14,6 @@ from tuning_data.store.disk import write_whole, writing
 
 logger = logging.getLogger(__name__)
 
-RECORD_NAME = "reference_model.json"
 _KEYS = "model_name_or_path", "model_revision", ADAPTER
 
 
@@ -25,10 +24,13 @@ class _Record(msgspec.Struct):
 
 def record_reference(run: Run) -> None:
     """It is the model that the run starts from."""
-    if _uses_reference(run) and run.args.should_save:
-        file = Path(run.args.output_dir, RECORD_NAME)
-        with writing(file, "training.output_dir"):
+    if not run.args.should_save:
+        return
+    with writing(file := Path(run.args.output_dir, REFERENCE_RECORD), "training.output_dir"):
+        if _uses_reference(run):
             write_whole(file, msgspec.json.encode(_Record(_names(run.recipe.model))))
+        else:
+            file.unlink(missing_ok=True)  # of an earlier run
 
 
 def reference_for(run: Run, asked: str | None) -> dict[str, Any] | None:
@@ -66,7 +68,7 @@ def _names(model: dict[str, Any]) -> dict[str, str]:
 
 def _recorded(model: dict[str, str]) -> dict[str, str] | None:
     folder = Path(model.get(ADAPTER, model["model_name_or_path"]))
-    file = (folder.parent if folder.name.startswith("checkpoint-") else folder) / RECORD_NAME
+    file = (folder.parent if folder.name.startswith("checkpoint-") else folder) / REFERENCE_RECORD
     if not file.is_file():
         return None
     remedy = "Name the model that the training started from with --reference."

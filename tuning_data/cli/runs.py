@@ -15,6 +15,7 @@ import trl
 from pydantic import TypeAdapter, ValidationError
 from transformers.utils import is_torch_tf32_available
 
+from tuning_data.adapters.metric_names import refuse_unknown_metric
 from tuning_data.adapters.stock_trainers import TRAINERS, StockTrainer, refuse_other_model, refuse_unsupported
 from tuning_data.cli import models
 from tuning_data.cli.loading import ADAPTER, data_module
@@ -47,6 +48,7 @@ class Run:
         self.args = _build(getattr(self._library, stock.arguments), _for_this_machine(recipe.training), "training")
         options.attn_implementation = _attention_at_hand(options.attn_implementation, self.args)
         refuse_unsupported(self.pipeline, self.args)
+        refuse_unknown_metric(self.args, stock, self.pipeline.evaluation_names, may_have_others=False)
         transformers.set_seed(self.args.seed)
         self.source = models.ModelSource(recipe, config, stock, options, self.args, self.pipeline.tokenizer)
 

@@ -7,7 +7,13 @@ from typing import Any
 
 from tuning_data.adapters.distributed import end_process_group
 from tuning_data.cli.checkpoints import checkpoint_to_resume, has_finished, load_without_training
-from tuning_data.cli.evaluate import evaluate_alone, figures_of, print_figures, save_figures
+from tuning_data.cli.evaluate import (
+    check_rows_kept,
+    evaluate_in_place_of_training,
+    figures_of,
+    print_figures,
+    save_figures,
+)
 from tuning_data.cli.loading import ADAPTER, print_report
 from tuning_data.cli.reference_models import record_reference
 from tuning_data.cli.runs import Run, checked, refusals_of
@@ -24,7 +30,7 @@ def run_training(recipe: Recipe, modules: list[ModuleType]) -> None:
     else:
         if is_main_process():
             logger.warning("`do_train` is false, so the model is only evaluated.")
-        print_figures(evaluate_alone(recipe, modules))
+        evaluate_in_place_of_training(recipe, modules)
     end_process_group()
 
 
@@ -37,6 +43,7 @@ def _train(run: Run) -> None:
     with refusals_of(run.stock.name):
         model, extras = run.source.load()
         trainer = run.trainer(**run.data.trainer_kwargs(model, run.args), **extras)
+    check_rows_kept(trainer, run)
     _do_what_is_left(trainer, run, checkpoint)
 
 
@@ -75,7 +82,7 @@ def _save_and_evaluate(trainer: Any, run: Run) -> None:
     figures = {}
     if run.data.eval_dataset is not None:
         metrics = trainer.evaluate()  # for its loggers, and for what else it measures
-        figures = figures_of(trainer, run, metrics)
+        figures = figures_of(trainer, run)
         save_figures(trainer, run, figures, metrics)
     if run.data.config.streaming:
         print_report(run.data.report)

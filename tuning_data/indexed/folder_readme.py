@@ -36,6 +36,7 @@ def folder_readme(pipeline: Pipeline, splits: dict[str, Rows]) -> str:
         name=str(tokenizer.name_or_path),
         tokenizer=tokenizer,
         languages={side: code for side in ("src_lang", "tgt_lang") if (code := getattr(tokenizer, side, None))},
+        named_tokens=sorted(pipeline.named_tokens, key=tokenizer.convert_tokens_to_ids),
         chat_template=pipeline.chat_template,
         template_kwargs=pipeline.training[0].chat_template_kwargs,
         max_length=max(entry.max_length for entry in pipeline.training),

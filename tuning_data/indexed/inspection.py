@@ -91,7 +91,7 @@ def inspect_data(pipeline: Pipeline, rows: int, saved: SavedSplits, add_noise: C
     training = tokenized.ledgers[: len(pipeline.training)]
     plan = plan_tokenized(pipeline, tokenized, len(training))
     reports = plan.report.datasets | plan.report.eval_datasets
-    plan.report.train_rows = len(saved["train"].lengths) if saved else plan.report.train_rows or 0
+    plan.report.train_rows = plan.report.train_rows or 0
     samples_of = partial(_noisy_samples, add_noise) if add_noise else _samples
     samples = [sample for ledger in tokenized.ledgers for sample in samples_of(pipeline, ledger, rows, saved)]
     measured = training or tokenized.ledgers

@@ -9,6 +9,7 @@ from tuning_data.errors import DataError
 from tuning_data.plan.ledger import RowLedger
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.seeds import HashSampler, generator
+from tuning_data.report import NOT_DRAWN
 from tuning_data.store.ragged import Ragged, offsets_of
 
 SUBSAMPLE = "subsample"  # as a reason for dropping a row
@@ -93,7 +94,7 @@ class Selector:
         count, times = self.config.num_samples, self.config.repeats
         if not (count or times):
             return examples
-        return _draw_whole_rows(ledger, examples, rng, "not drawn", times=times or 1, count=count)
+        return _draw_whole_rows(ledger, examples, rng, NOT_DRAWN, times=times or 1, count=count)
 
     def subsample_rows(self, ledger: RowLedger, plan: Plan, rng: np.random.Generator) -> Plan:
         if self.share_of_rows == 1:
