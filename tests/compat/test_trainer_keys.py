@@ -114,6 +114,11 @@ def test_commands_that_train_nothing_only_warn_of_such_a_key(model_folder, capsy
         ("llama_factory", {"use_galore": True, "use_muon": False}, "would train without `use_galore`, and so"),
         ("llama_factory", {"image_max_pixels": 9}, "rows are made without `image_max_pixels`"),
         ("axolotl", {"unfrozen_parameters": ["lm_head"]}, "would train without `unfrozen_parameters`"),
+        (
+            "axolotl",
+            {"adapter": "lora", "lora_target_linear": True, "lora_target_modules": ["lm_head"]},
+            "not on lm_head",
+        ),
         ("axolotl", {"lora_r": 4}, "Without LoRA, these have no effect: `lora_r`"),
         ("axolotl", {"hub_model_id": "me/m"}, "`hub_model_id` alone uploads nothing"),
         ("fms", {"peft_method": "pt"}, "`peft_method: pt` is not carried over"),
@@ -130,6 +135,7 @@ def test_a_key_that_would_change_the_result_gets_its_own_warning(caplog, tool, m
     [
         ("axolotl", "sequence_lenn", "sequence_len"),
         ("axolotl", "sample-packing", "sample_packing"),
+        ("axolotl", "sequence_length", "sequence_len"),
         ("axolotl", "adaptor", "adapter"),
         ("axolotl", "adam_beta3", None),
         ("axolotl", "wandb_name", None),
@@ -157,3 +163,25 @@ def test_train_refuses_such_a_key_and_does_without_flash_attention_on_a_cpu(mode
     assert "finetuning_type=lora" in command("train", "theirs.yaml", "--model", model_folder)
     assert command("train", "theirs.yaml", "--model", model_folder, "finetuning_type=lora") == 0
     assert "flash_attention_2` needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("tool", "more", "wanted"),
+    [
+        ("axolotl", {"warmup_steps": 100, "warmup_ratio": 0}, {"warmup_steps": 100}),
+        ("axolotl", {"save_strategy": "best", "saves_per_epoch": 2}, {"save_strategy": "best"}),
+        ("axolotl", {"eval_steps": 1, "fp16": "auto"}, {"eval_strategy": None, "fp16": None}),
+        ("axolotl", {"rl": "dpo", "dpo_loss_type": ["hinge"], "dpo_beta": 0.3}, {"loss_type": ["hinge"], "beta": 0.3}),
+        ("llama_factory", {"stage": "kto", "kto_chosen_weight": 2}, {"desirable_weight": 2}),
+        ("llama_factory", {"stage": "dpo", "dpo_label_smoothing": 0.1}, {"label_smoothing": 0.1}),
+    ],
+    ids=str,
+)
+def test_keys_that_bear_on_each_other_or_on_the_loss(tool, more, wanted):
+    training = load_recipe(CONFIGS[tool] | more).training
+    assert {key: training.get(key) for key in wanted} == wanted
+
+
+def test_another_model_keeps_their_lora():
+    model = load_recipe(CONFIGS["axolotl"] | {"adapter": "lora"}, ["model=other"]).model
+    assert (model["model_name_or_path"], model["use_peft"]) == ("other", True)

@@ -46,7 +46,9 @@ def test_a_prompt_that_both_sides_repeat_is_there_once_and_counted(make, row, wa
         assert make([row], stage=stage).train_dataset.to_list() == make([wanted], stage=stage).train_dataset.to_list()
 
 
-@pytest.mark.parametrize("row", [pair("A", "Apples", "Ants"), pair("Tide?", "Tide? High.", " Low.")])
+@pytest.mark.parametrize(
+    "row", [pair("A", "Apples", "Ants"), pair("Tide?", "Tide? High.", " Low."), pair("你好", "你好！请讲", "你好。")]
+)
 def test_a_reply_that_only_looks_like_a_repeat_stays(make, row):
     data = make([row], stage="dpo")
     assert data.train_dataset[0] == row and not notes(data)
@@ -72,6 +74,9 @@ def test_a_reply_that_may_quote_its_prompt_is_noted(make, row, stage):
         ("问：潮水高吗？答：很高。", "问：潮水高吗？答：很低。", "问：潮水高吗？答："),
         ("问：GPS 准吗？答：准。", "问：GPS 准吗？答：不准。", "问：GPS 准吗？答："),
         ("潮水高吗是的", "潮水高吗不高", "潮水高吗"),
+        ("Human: 你好 Assistant: 是的：高", "Human: 你好 Assistant: 是的：低", "Human: 你好 Assistant:"),
+        ("问：高吗？答：高。", "问：高吗？答：高。不对", "问：高吗？答："),
+        ("น้ำขึ้นไหมใช่", "น้ำขึ้นไหมไม่", "น้ำขึ้นไหม"),
         ("Q:tide?A:high", "Q:tide?A:hidden", "Q:tide?A:"),
         ("The tide's high", "The tide's low", "The tide's"),
         ("See a.b.high", "See a.b.low", "See"),
@@ -87,6 +92,9 @@ def test_what_the_sides_share_is_the_prompt(make, chosen, rejected, prompt):
     [
         pair("Fair winds.", "Bye."),
         pair("Fair", "Fail"),
+        pair("I'm glad", "I'd rather not") | {"query": None},
+        pair("<think>3.14", "<think>3.15"),
+        pair("我觉得很好", "我不知道"),
         pair([reply("Fair winds.")], [reply("Bye.")]),
         pair([user("Hello"), reply("Fair winds.")], [user("Hi"), reply("Bye.")]),
     ],
@@ -125,6 +133,9 @@ def test_so_may_those_of_a_prompt_and_its_completion(make, prompt):
     [
         (([{"id": 1, "type": "a"}], [{"id": 2}]), {}),
         (({"role": "cook", "pay": 1}, {"role": "cook", "pay": 2}), {}),
+        (({"from": "USD", "value": 1}, {"from": "USD", "value": 2}), {}),
+        ((PAIR["prompt"] + PAIR["chosen"], PAIR["prompt"] + PAIR["rejected"]), {}),
+        ((PAIR["chosen"], {"error": "sorry"}), {}),
         (({"log": PAIR["chosen"]}, {"log": PAIR["rejected"]}), {}),
         ((PAIR["chosen"], PAIR["rejected"]), {"format": "prompt_completion"}),
     ],
@@ -134,15 +145,41 @@ def test_a_reply_that_is_other_json_stays_text(make, sides, entry):
     assert served == pair("Write JSON.", *map(json.dumps, sides))
 
 
-def test_a_conversation_that_the_model_is_asked_to_write_stays_text(make, smol):
-    row = {"prompt": "Write a chat.", "completion": json.dumps(PAIR["prompt"] + PAIR["chosen"])}
-    assert row["completion"] in smol.decode(make([row]).train_dataset[0]["input_ids"])
+@pytest.mark.parametrize(
+    ("prompt", "written", "is_noted"),
+    [
+        ("Write a chat.", PAIR["prompt"] + PAIR["chosen"], True),
+        ("Write a message.", reply("Hi"), False),
+        ([user("Write a message.")], PAIR["chosen"], True),
+        (json.dumps(user("Hi")) + " Is it valid?", "Yes", False),
+    ],
+)
+def test_json_that_the_model_is_to_read_or_write_stays_text(make, smol, prompt, written, is_noted):
+    data = make([{"prompt": prompt, "completion": json.dumps(written)}])
+    assert json.dumps(written) in smol.decode(data.train_dataset[0]["input_ids"])
+    assert ["kept as text" in note for note in notes(data)] == [True] * is_noted
+
+
+def test_a_cells_messages_may_have_any_keys_roles_and_text(make):
+    sides = ([{"said": "what is }", "Who": "user"}, {"said": text, "Who": "model"}] for text in "ab")
+    entry = {"path": sheet(pair(*sides)), "columns": {"role": "who", "content": "said"}}
+    assert make(entry, stage="dpo").train_dataset[0] == pair([user("what is }")], [reply("a")], [reply("b")])
+
+
+def test_format_prompt_completion_keeps_a_repeated_prompt(make):
+    row = pair("the tide", "the tide is in", "the tide is out")
+    assert make({"path": [row], "format": "prompt_completion"}, stage="dpo").train_dataset[0] == row
+
+
+def test_a_blank_prompt_is_a_fault_for_a_reward_model_too(make):
+    with pytest.raises(DataError, match="no `prompt`"):
+        make([pair(float("nan"), "Fair winds.", "Bye.")], stage="rm").prepare()
 
 
 @pytest.mark.parametrize(
-    ("write", "message"),
-    [(lambda value: json.dumps(value)[:-3], "not valid JSON"), (lambda value: f"{value} + open('x')", "neither JSON")],
+    ("rejected", "message"),
+    [(json.dumps(PAIR["rejected"])[:-3], "not valid JSON"), (f"{PAIR['rejected']} + open('x')", "neither JSON")],
 )
-def test_a_cell_that_is_cut_short_or_is_code_is_a_bad_row(make, write, message):
-    with pytest.raises(DataError, match=f"a.csv:2: `chosen` is {message}"):
-        make(sheet(PAIR, write), stage="dpo").prepare()
+def test_a_cell_that_is_cut_short_or_is_code_is_a_bad_row(make, rejected, message):
+    with pytest.raises(DataError, match=f"a.csv:2: `rejected` is {message}"):
+        make(sheet(PAIR | {"rejected": rejected}), stage="dpo").prepare()

@@ -61,7 +61,7 @@ def test_a_translation_in_parquet_and_the_keys_beside_it(make, translated):
         ({"translation": TEXTS}, DOTTED | {"completion": "translation.fr"}, r"'translation' has \['en', 'de'\]"),
         ({"translation": "plain"}, DOTTED, "holds 'plain', which has no keys"),
         ({"other": TEXTS}, DOTTED, r"names 'translation.en', but the row has \['other'\]"),
-        ({"q": "a", "all": []}, {"prompt": "q", "completion": "all.0"}, "does not fit stage sft"),
+        ({"q": "a", "all": []}, {"prompt": "q", "completion": "all.0"}, "'all.0' is blank"),
     ],
 )
 def test_a_name_that_reaches_nothing_says_what_is_there(make, row, columns, message):
@@ -83,7 +83,7 @@ def test_nan_in_a_message_a_margin_and_a_reply(make):
     assert served(make, [{"messages": messages}]) == served(make, [chat("a", "b")])
     pair = {"prompt": "a", "chosen": " b", "rejected": " c"}
     assert served(make, [pair | {"margin": float("nan")}], stage="rm") == served(make, [pair], stage="rm")
-    with pytest.raises(DataError, match=r"columns \['instruction'\] does not fit"):
+    with pytest.raises(DataError, match="'output' is blank"):
         make([{"instruction": "a", "output": float("nan")}]).prepare()
 
 
@@ -95,8 +95,9 @@ def test_nan_in_a_message_a_margin_and_a_reply(make):
         "\n".join(map(json.dumps, ALPACA)),
         pd.DataFrame(ALPACA).to_csv(),
         pd.DataFrame(ALPACA).to_csv(sep="\t", index=False),
+        "sep=;\n" + pd.DataFrame(ALPACA).to_csv(sep=";", index=False),
     ],
-    ids=["indented array", "array", "lines", "csv", "tsv"],
+    ids=["indented array", "array", "lines", "csv", "tsv", "excel"],
 )
 def test_rows_in_a_file_named_txt_are_read_as_what_they_are(make, content):
     Path("a.txt").write_text(content)
@@ -110,10 +111,38 @@ def test_rows_in_a_file_named_txt_are_read_as_what_they_are(make, content):
         ('{"level": "info", "took": 3}', {}),
         ("[1] The input, the output and the text.", {}),
         ("Given text, images, and other such things, it answers, or not", {}),
+        ('{"system": "up"}', {}),
+        ('{"text": "hello"} is how a row looks.', {}),
+        ("History, text, and context\nmatter here", {}),
+        (json.dumps(ALPACA[0]), {"format": "text"}),
         (json.dumps(ALPACA[0]), {"file_type": "text"}),
         (json.dumps(ALPACA[0]), {"document": "line"}),
     ],
 )
 def test_other_text_stays_text(make, smol, line, entry):
     Path("a.txt").write_text(line)
-    assert trained(smol, make({"path": "a.txt", **entry}, stage="pt").train_dataset[0]) == [line + smol.eos_token]
+    dataset = make({"path": "a.txt", **entry}, stage="pt", packing=False).train_dataset
+    assert [trained(smol, row)[0].removesuffix(smol.eos_token) for row in dataset] == line.split("\n")
+
+
+def test_json_in_a_txt_file_whose_columns_we_do_not_know(make, caplog):
+    rows = [{"problem": "long " * 20_000, "solution": "b"}]
+    Path("a.txt").write_text(json.dumps(rows, indent=1))
+    with pytest.raises(DataError, match="'problem', 'solution'. do not make any known format"):
+        make("a.txt").prepare()
+    assert "Reading a.txt as json" in caplog.text
+    Path("a.txt").write_text(json.dumps(rows[0] | {"problem": "a"}))
+    assert "set `file_type: json`" in served(make, "a.txt")[1][0]
+
+
+@pytest.mark.parametrize(
+    ("more", "columns", "unread"),
+    [
+        ({"meta": {"sys": "Be brief."}}, {"system": "meta.sy"}, "meta.sys"),
+        ({"info": "[plain]"}, {"system": "info.style"}, "info"),
+        ({"all": [{"text": "a", "score": 3}, {"text": "b"}]}, {"completion": "all.0.text"}, "all.0.score"),
+    ],
+)
+def test_what_a_dotted_name_passes_over_is_noted(make, more, columns, unread):
+    (note,) = served(make, {"path": [{"translation": TEXTS} | more], "columns": DOTTED | columns})[1][-1:]
+    assert f"`{unread}`, which nothing reads" in note

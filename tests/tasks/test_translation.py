@@ -100,7 +100,7 @@ def test_another_target_language_is_another_result(make):
 def test_a_folder_that_did_not_record_the_target_language_opens_with_a_warning(make, monkeypatch, caplog):
     tokenizer = mbart50(src_lang="en_XX", tgt_lang="de_DE")
     with monkeypatch.context() as patch:
-        patch.setattr(SequenceToSequence, "tokenizer_peculiarity", [])
+        patch.setattr(SequenceToSequence, "target_sample", [])
         make(ROWS, tokenizer, tokenized_path="saved").prepare()
     assert len(make(ROWS, tokenizer, tokenized_path="saved").train_dataset) == 3 and "rebuild: true" in caplog.text
     make(ROWS, tokenizer, tokenized_path="saved", rebuild=True).prepare()

@@ -57,7 +57,7 @@ def test_all_text_is_served_within_the_limits(make, t5, keys):
 @pytest.mark.parametrize("keys", [{}, {"encoder_decoder": False}, {"streaming": True}], ids=str)
 def test_a_row_within_one_document_has_one_eos_and_masks_some_text(make, t5, keys):
     """Among these lengths is one that leaves only the EOS for a document's last row."""
-    rows = [{"text": "the " * words} for words in range(1, 60)]
+    rows = [{"text": "the " * words} for words in range(1, 60)] + [{"text": "\u200b"}]
     data = make(rows, t5, stage="ul2", packing=False, max_length=24, ul2={"denoisers": "t5"}, **keys)
     served = 0
     for source, target in (pair for batch in data.train_dataloader(7) for pair in unpadded(batch)):

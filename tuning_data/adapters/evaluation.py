@@ -19,19 +19,22 @@ Figures = dict[str, float]
 Batch = dict[str, Any]
 
 
-def exact_figures(trainer: Any, stock: StockTrainer, dataset: Any, *, without_reference: bool = False) -> Figures:
+def exact_figures(
+    trainer: Any, stock: StockTrainer, dataset: Any, collator: Any, *, without_reference: bool = False
+) -> Figures:
     """`dataset` is as the trainer holds it. Every rank must call this, and gets the same figures."""
     trainer.evaluation_loop([], "Evaluation")  # with no batches, it only moves, casts or shards the model
+    summed = partial(_summed, trainer, dataset, collator)
     if stock.scores == "pairs":
         # One pair at a time, as some losses are no mean over pairs, and padding could tip a near tie.
-        return _pair_figures(_summed(trainer, dataset, 1, partial(_pair_sums, trainer, without_reference)))
+        return _pair_figures(summed(1, partial(_pair_sums, trainer, without_reference)))
     if stock.generates:
         samples = trainer.num_generations_eval
         prompts = max(trainer.args.per_device_eval_batch_size // samples, 1)
-        totals = _summed(trainer, dataset, prompts, partial(_reward_sums, trainer, samples))
+        totals = summed(prompts, partial(_reward_sums, trainer, samples))
         return {"reward": totals["reward"] / totals["prompts"], "prompts": round(totals["prompts"])}
     sums = partial(_judged_sums if stock.scores == "judged replies" else _token_sums, trainer, stock)
-    return _token_figures(_summed(trainer, dataset, trainer.args.per_device_eval_batch_size, sums))
+    return _token_figures(summed(trainer.args.per_device_eval_batch_size, sums))
 
 
 def rank_batches(rows: int, batch_size: int, replica: int, replicas: int) -> list[tuple[range, float]]:
@@ -45,14 +48,16 @@ def rank_batches(rows: int, batch_size: int, replica: int, replicas: int) -> lis
     return [(batch, 1) for batch in own] + [(batch, 1 / replicas) for batch in left]
 
 
-def _summed(trainer: Any, dataset: Any, batch_size: int, sums_of: Callable[[Batch], Mapping[str, float]]) -> Figures:
+def _summed(
+    trainer: Any, dataset: Any, collator: Any, batch_size: int, sums_of: Callable[[Batch], Mapping[str, float]]
+) -> Figures:
     args, ranks_per_replica = trainer.args, trainer.get_tp_size()
     replica, replicas = args.process_index // ranks_per_replica, args.world_size // ranks_per_replica
     batches, weights = zip(*rank_batches(len(dataset), batch_size, replica, replicas))
     loader = DataLoader(
         dataset,
         batch_sampler=[list(batch) for batch in batches],
-        collate_fn=trainer.data_collator,
+        collate_fn=collator,
         num_workers=args.dataloader_num_workers,
         multiprocessing_context=args.dataloader_multiprocessing_context,
     )

@@ -52,7 +52,15 @@ class Serving:
         """Rows of text are only put in a list."""
         if self.task.collator is None:
             return list
-        return getattr(collators, self.task.collator)(**self.task.collator_options(self.pad_token_id))
+        return self._collator()
+
+    @property
+    def unjoined_collator(self) -> Any:
+        """For the rows of `unjoined`. None where the trainer's own does as well."""
+        return self._collator(joined=False) if self.unjoined and self.task.has_noise else None
+
+    def _collator(self, **changes: Any) -> Any:
+        return getattr(collators, str(self.task.collator))(**self.task.collator_options(self.pad_token_id) | changes)
 
     def for_training(self, rows: Rows) -> Any:
         if not self.task.has_noise:

@@ -121,10 +121,10 @@ def figures_of(trainer: Any, run: Run, *, without_reference: bool = False) -> di
     serving = serving_of(run.data)
     if run.pipeline.task.joins_documents and not serving.unjoined and is_main_process():
         logger.warning("The tokenized_path holds its evaluation documents joined, so the figures depend on packing.")
-    sets = evaluation_sets(trainer, run)
+    sets, collator = evaluation_sets(trainer, run), serving.unjoined_collator or trainer.data_collator
     sets |= {name: serving.for_evaluation(rows) for name, rows in serving.unjoined.items()}
     return {
-        name: exact_figures(trainer, run.stock, dataset, without_reference=without_reference)
+        name: exact_figures(trainer, run.stock, dataset, collator, without_reference=without_reference)
         for name, dataset in sets.items()
     }
 

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -69,7 +70,7 @@ def recipe_text(source: Source, overrides: Sequence[str] = ()) -> str:
     keys, notes, obstacles = _translate(source, overrides)
     Recipe.parse(keys)
     for obstacle in obstacles:
-        notes.append(f"This recipe trains something else than the original. {obstacle}")
+        notes.append(f"This recipe trains something other than the original. {obstacle}")
         logger.warning(notes[-1])  # the text usually goes to a file, unread
     walk_tree(keys)  # text of several lines becomes a block
     yaml, text = YAML(), io.StringIO()
@@ -110,27 +111,27 @@ def _translate(source: Source, overrides: Sequence[str]) -> tuple[dict[str, Any]
     keys, importer = _keys_and_importer(source)
     if importer is None:
         return overridden(keys, overrides), [], []
-    before = [override for override in overrides if _is_of_their_key(override, importer)]
+    before = [override for override in overrides if _first_step(override) not in Recipe.model_fields]
     named = {_first_step(override) for override in before}
     given = {key: value for key, value in with_overrides(keys, before).items() if value is not None or key not in named}
     draft = Draft(folder=Path() if isinstance(source, Mapping) else Path(source).expanduser().parent)
     theirs = Keys(given, importer.data.NAME, prefix="")
     importer.data.translate_data(theirs, draft)
     importer.training.translate_training(theirs.lenient(draft.obstacles), draft)
-    for key in sorted(named - keys.keys() - theirs.asked):
-        raise _unknown_override(key, theirs, keys)
+    if unknown := named - keys.keys() - theirs.asked:
+        raise _unknown_override(min(unknown), theirs, keys)
     notes = [f"Read as a config of {theirs.place}.", *dict.fromkeys(draft.notes), *_notes_on_left_out(theirs)]
-    return overridden(draft.keys(), [each for each in overrides if each not in before]), notes, draft.obstacles
+    after = [_keeping_lora(each) for each in overrides if each not in before]
+    return overridden(draft.keys(), after), notes, draft.obstacles
+
+
+def _keeping_lora(override: str) -> str:
+    """In their config the model's name is one key, and not the whole section that `model=NAME` would replace."""
+    return re.sub(r"^model=(?!\{|null$)", "model.model_name_or_path=", override)
 
 
 def _first_step(override: str) -> str:
     return override.partition("=")[0].partition(".")[0]
-
-
-def _is_of_their_key(override: str, importer: _Importer) -> bool:
-    """Our `model=NAME` would replace the whole section, and a v1 config's LoRA keys with it."""
-    is_their_model = importer.data is llama_factory_v1 and override.startswith("model=")
-    return is_their_model or _first_step(override) not in Recipe.model_fields
 
 
 def _unknown_override(key: str, theirs: Keys, given: Mapping[str, Any]) -> ConfigError:

@@ -1,7 +1,7 @@
 """The keys of axolotl's YAML that are about the model and the trainer."""
 
 from tuning_data.compat.draft import OTHER_MODEL, Draft
-from tuning_data.compat.keys import NUMBER, Keys, carry
+from tuning_data.compat.keys import NUMBER, Keys, carry, items
 from tuning_data.compat.trainer_keys import carry_model_keys, carry_trainer_keys
 
 _RENAMED = {
@@ -11,10 +11,14 @@ _RENAMED = {
     "lr_scheduler": "lr_scheduler_type",
     "optimizer": "optim",
 }
+_OF_DPO = {
+    **{f"dpo_{name}": name for name in ("beta", "loss_type", "loss_weights", "label_smoothing", "use_weighting")},
+    "rl_beta": "beta",
+}
 # By `rl`: the trainer, the arguments that make it that method, and their names for its other arguments.
 _METHODS: dict[str | None, tuple[str | None, dict[str, str], dict[str, str]]] = {
-    "dpo": (None, {}, {"rl_beta": "beta"}),
-    "ipo": (None, {"loss_type": "ipo"}, {"rl_beta": "beta"}),
+    "dpo": (None, {}, _OF_DPO),
+    "ipo": (None, {"loss_type": "ipo"}, _OF_DPO),
     "orpo": ("orpo", {}, {"rl_beta": "beta", "orpo_alpha": "beta"}),
     "simpo": ("cpo", {"loss_type": "simpo"}, {"rl_beta": "beta"}),
     "kto": (None, {}, {"rl_beta": "beta", **{f"kto_{n}": n for n in ("desirable_weight", "undesirable_weight")}}),
@@ -51,7 +55,7 @@ def translate_training(theirs: Keys, draft: Draft) -> None:
     draft.data["seed"] = training.get("seed")
     if theirs.take("group_by_length", bool):
         training.setdefault("train_sampling_strategy", "group_by_length")
-    if "eval_steps" in training:
+    if "eval_steps" in training and draft.evaluates:
         training.setdefault("eval_strategy", "steps")
     if draft.evaluates:
         _per_epoch(theirs, draft, "eval")
@@ -75,6 +79,8 @@ def _model(theirs: Keys, draft: Draft) -> None:
         model["use_peft"] = True
         carry(theirs, model, peft_use_dora="use_dora", peft_use_rslora="use_rslora")
         if theirs.take("lora_target_linear", bool):
+            if others := {"embed_tokens", "lm_head"} & set(items(theirs.peek("lora_target_modules"))):
+                draft.notes.append(f"LoRA is put on all linear layers, and not on {' or '.join(sorted(others))} too.")
             theirs.put("lora_target_modules", "all-linear")
     if flagged := [name for flag, name in _ATTENTION_FLAGS.items() if theirs.take(flag, bool)]:
         model["attn_implementation"] = flagged[0]
@@ -87,7 +93,7 @@ def _model(theirs: Keys, draft: Draft) -> None:
 def _per_epoch(theirs: Keys, draft: Draft, action: str) -> None:
     """The trainer takes a number of steps below 1 for a share of the whole run."""
     training, times = draft.training, theirs.take(f"{action}s_per_epoch", NUMBER, 0)
-    if times <= 0 or f"{action}_steps" in training or training.get(f"{action}_strategy") in ("no", False):
+    if times <= 0 or f"{action}_steps" in training or training.get(f"{action}_strategy") in ("no", False, "best"):
         return
     epochs = training.setdefault("num_train_epochs", 1)  # their default, which the share depends on
     if isinstance(epochs, NUMBER) and times * epochs > 1:

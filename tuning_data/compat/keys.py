@@ -133,8 +133,10 @@ def items(value: Any) -> list[str]:
 
 def _nearest(word: str, known: Iterable[str]) -> str | None:
     """Only a slip of a letter or two. Most keys that we leave unread are real, and `adam_beta3` is no `adam_beta2`."""
-    plain = word.lower().replace("-", "_")
-    for other in difflib.get_close_matches(plain, sorted(known), cutoff=0.82):
+    plain, known = word.lower().replace("-", "_"), sorted(known)
+    if (short := plain.replace("length", "len")) != plain and short in known:
+        return short
+    for other in difflib.get_close_matches(plain, known, cutoff=0.82):
         edits = "".join(line[2:] for line in difflib.ndiff(plain, other) if line[0] in "+-")
         if other != word and len(edits) <= 2 and not edits.isdecimal():
             return other

@@ -42,6 +42,10 @@ def carry_loss_and_trainer_keys(theirs: Keys, draft: Draft, **renamed: str) -> N
     draft.training |= loss
     if draft.data.get("stage") in ("dpo", "kto"):
         renamed["pref_beta"] = "beta"
+    if draft.data.get("stage") == "kto":
+        renamed |= {"kto_chosen_weight": "desirable_weight", "kto_rejected_weight": "undesirable_weight"}
+    elif draft.data.get("stage") == "dpo":
+        renamed |= {} if draft.trainer == "orpo" else {"dpo_label_smoothing": "label_smoothing"}
     if draft.trainer == "cpo":
         renamed["pref_ftx"] = "cpo_alpha"
     carry_trainer_keys(theirs, draft, **renamed)

@@ -25,7 +25,7 @@ _OF_THE_DATA = {
 }
 # As arguments, these would stop a run on one device, and contradict the launcher on several.
 _OF_THE_LAUNCHER = "fsdp", "fsdp_config", "parallelism_config", "local_rank"
-_LEFT_TO_THE_MACHINE = "bf16", "tf32", "torch_compile"  # where they say `auto`
+_LEFT_TO_THE_MACHINE = "bf16", "fp16", "tf32", "torch_compile"  # where they say `auto`
 
 
 def carry_trainer_keys(theirs: Keys, draft: Draft, **renamed: str) -> None:
@@ -35,6 +35,8 @@ def carry_trainer_keys(theirs: Keys, draft: Draft, **renamed: str) -> None:
         training["do_train"] = False
     theirs.drop("do_eval", "do_predict")  # whatever evaluation rows there are, are evaluated
     draft.note_keys(theirs, _OF_THE_LAUNCHER, BY_THE_LAUNCHER)
+    if theirs.peek("warmup_steps"):  # it wins over a ratio
+        theirs.drop("warmup_ratio")
     names = trainer_arguments(draft.trainer or _TRAINER_OF_STAGE.get(stage, stage))
     same = {name: name for name in names if name not in _OF_THE_DATA and name not in _RENAMED}
     carry(theirs, training, **same | _RENAMED | renamed)

@@ -29,14 +29,14 @@ def provenance_of(pipeline: Pipeline) -> Provenance:
         [_described(pipeline, entry) for entry in entries] for entries in (pipeline.training, pipeline.evaluation)
     )
     return Provenance(
-        _tokenizer_digest(pipeline, pipeline.task.tokenizer_peculiarity), _run_options(pipeline), training, evaluation
+        _tokenizer_digest(pipeline, pipeline.task.target_sample), _run_options(pipeline), training, evaluation
     )
 
 
 def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
     """Raw files that are gone, and keys left out along with `datasets`, are no difference."""
     config = pipeline.config
-    if stored.tokenizer != _tokenizer_digest(pipeline, pipeline.task.tokenizer_peculiarity):
+    if stored.tokenizer != _tokenizer_digest(pipeline, pipeline.task.target_sample):
         if stored.tokenizer != _tokenizer_digest(pipeline, []) or config.rebuild:
             yield "the tokenizer or processor has changed"
         elif is_main_process():  # as the first release made it, and so it must open
@@ -93,8 +93,8 @@ def _changed(was: dict[str, Any], now: dict[str, Any], section: Any, label: str)
                 yield f"`{key}`{label} was {show(old)} and is now {show(value)}"
 
 
-def _tokenizer_digest(pipeline: Pipeline, peculiarity: list[int]) -> str:
-    return digest(pipeline.texts.reference.digest, processor_digest(pipeline.processor), *peculiarity)
+def _tokenizer_digest(pipeline: Pipeline, target_sample: list[int]) -> str:
+    return digest(pipeline.texts.reference.digest, processor_digest(pipeline.processor), *target_sample)
 
 
 def _run_options(pipeline: Pipeline) -> dict[str, Any]:

@@ -166,7 +166,7 @@ def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, 
     special_tokens = {name: token for name, token in reference.tokenizer.special_tokens_map.items() if name in used}
     tokenizer = (
         reference.digest,
-        pipeline.task.tokenizer_peculiarity,
+        pipeline.task.target_sample,
         special_tokens,
         processor_digest(pipeline.processor),
     )

@@ -26,6 +26,7 @@ _OPTIONAL = {
     *("input", "history", "system", "tools", "margin", "chat_template_kwargs", "documents"),
     *("images", "videos", "audios"),
 }
+NEEDED = _TELLING | {"completion", "output", "chosen", "rejected", "label"}  # by a format that reads them
 _MAX_KNOWN = 256
 ALPACA_ALIASES = {"prompt": "instruction", "query": "input", "context": "input", "completion": "output"}
 

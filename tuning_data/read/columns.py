@@ -14,9 +14,7 @@ from tuning_data.errors import BadRow, show
 from tuning_data.read.json_files import check_depth, parse_json
 
 _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|parts|type|id)["']\s*:""")
-_ROLE_IN_A_CELL = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""")
-_CONTENT_IN_A_CELL = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""")
-_OPENS_A_MAPPING = re.compile(r"""\s*(\[\s*)?\{\s*(["'])""")
+_IN_PYTHONS_QUOTES = re.compile(r"\s*(\[\s*)?\{\s*'")
 _FLOATS = {float, np.float64, np.float32}
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
@@ -67,15 +65,6 @@ def is_list_of_messages(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
-def first_role_in(cell: Any) -> str | None:
-    """For text that spells out a message, or a list of them. None for any other value."""
-    if not (isinstance(cell, str) and _OPENS_A_MAPPING.match(cell)):
-        return None
-    role = _ROLE_IN_A_CELL.search(cell)
-    is_of_outermost = role and cell.count("{", 0, role.start()) == cell.count("}", 0, role.start()) + 1
-    return role[1] if role and is_of_outermost and _CONTENT_IN_A_CELL.search(cell) else None
-
-
 def without_blanks(row: dict[str, Any]) -> dict[str, Any]:
     """pandas fills a blank cell with NaN."""
     if _FLOATS.isdisjoint(map(type, row.values())):
@@ -85,7 +74,7 @@ def without_blanks(row: dict[str, Any]) -> dict[str, Any]:
 
 def parse_cell(text: str, what: str) -> Any:
     """JSON; or the single quotes of Python, in which pandas writes a list to CSV. Nothing in it is run."""
-    if (opening := _OPENS_A_MAPPING.match(text)) and opening[2] == "'":
+    if _IN_PYTHONS_QUOTES.match(text):
         try:
             return ast.literal_eval(text.strip())
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, ConfigError, Dropped, show
-from tuning_data.read.column_names import ColumnNames, Found
+from tuning_data.read.column_names import NEEDED, ColumnNames, Found
 from tuning_data.read.columns import (
     as_flag,
     as_structure,
     as_text,
     find_column,
-    first_role_in,
     is_list_of_messages,
-    parse_cell,
     plain_name,
     without_blanks,
 )
@@ -23,6 +21,7 @@ from tuning_data.read.context import ContextReader
 from tuning_data.read.handlers import Handler
 from tuning_data.read.images import gather_images
 from tuning_data.read.json_files import check_depth
+from tuning_data.read.message_cells import MessageCells
 from tuning_data.read.messages import Message, MessageReader
 from tuning_data.read.nested_columns import texts_within
 from tuning_data.read.notes import PART, ROW, Note, Notes
@@ -41,6 +40,9 @@ _TOKEN_COLUMNS = (
 )
 _OF_MESSAGES = re.compile(r"(messages|preferred_output)$", re.IGNORECASE)  # columns that never hold plain text
 _CHAT = "the conversation"
+_LOOKS_LIKE_A_ROW = (
+    "with JSON as their text, trained whole; if these are rows, set `file_type: json`, else `format: text`"
+)
 _JUDGED_BAD = "with `label` 0, and trained all the same; use stage kto for judged replies, or set `format`"
 
 
@@ -79,6 +81,9 @@ class RecordReader:
         self._notes = Notes((name for name, theirs in config.columns.items() if not theirs), handlers)
         self._messages = MessageReader(config.roles, config.columns, self._notes)
         self._column_names = ColumnNames(config)
+        # This format says that the texts are to be taken as they are.
+        self._is_literal = config.format == "prompt_completion"
+        self._cells = MessageCells(self._messages, self._notes)
         self._context = ContextReader(config, self._messages, self._notes)
 
     def __call__(self, row: Record) -> tuple[Record, list[Note]]:
@@ -93,6 +98,8 @@ class RecordReader:
         if len(row) > 1 and (found.get("videos") or found.get("audios")):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
         self._messages.met_images, self._notes.found = False, []
+        if ("prompt" in found or "rejected" in found) and not self._is_literal:
+            self._cells.open(found)
         try:
             record = self._kind(self, found, row)
         except DoesNotFit:
@@ -101,7 +108,8 @@ class RecordReader:
             record = self._with_images(record, found.use("images"))
         if len(row) > 1 and len(row) > len(found.keys() & found.used):
             nulls = self._column_names.left_unread(row)
-            names = [name for name in row if name not in nulls and self._notes.is_worth_noting(name)]
+            names = [name for name in row if name not in nulls]
+            names = [name for name in names if self._notes.is_worth_noting(name) or (nested and nested.is_outer(name))]
             unread = unread_columns(names, row, found, record)
             self._notes.unread(ROW, nested.by_their_keys(unread) if nested else unread)
         return record, self._notes.found
@@ -148,6 +156,8 @@ class RecordReader:
         inner = next(filter(None, (texts_within(name, value) for name, value in row.items())), None)
         example = f"prompt: {inner[0]}, completion: {inner[1]}" if inner else "instruction: problem, output: solution"
         remedy = f"Map your names with `columns`, such as `columns: {{{example}}}`."
+        if blank := [theirs for ours, theirs in found.theirs.items() if ours in NEEDED and ours not in found]:
+            return f"the row's {show(blank[0])} is blank. Fill it in, or remove the row."
         if not fitting:
             format_name = "any known format" if self._config.format == "auto" else f"format {self._config.format}"
             return f"the columns {columns} do not make {format_name}. {remedy}"
@@ -194,6 +204,8 @@ class RecordReader:
 
     def _whole_text(self, found: Found, row: Record) -> Record:
         record = self.document(found, row)
+        if record["text"][:2] in ('{"', "{'") and self._config.format == "auto" and len(row) == 1:
+            self._notes.found.append(_LOOKS_LIKE_A_ROW)
         is_guessed = self._config.format == "auto" and "text" not in self._config.columns
         replies = [message.get("content") for message in self._reply_beside(found)] if is_guessed else []
         if not all(isinstance(reply, str) and reply.strip() in record["text"] for reply in replies):
@@ -223,7 +235,7 @@ class RecordReader:
             record = with_own_reply_chosen(exchange, self._side(found, "rejected"))
         else:
             raise DoesNotFit
-        record = with_prompt_once(record, self._notes)
+        record = record if self._is_literal else with_prompt_once(record, self._notes)
         self._notes.check_reply(record["chosen"])
         return self._context.added_to(_same_kind(**record), found, may_be_empty=not needs_prompt)
 
@@ -270,7 +282,7 @@ class RecordReader:
             return {"messages": messages}
         if "prompt" in found and "completion" in found:
             self._notes.check_reply(found["completion"])
-            if "rejected" not in found:
+            if "rejected" not in found and not self._is_literal:
                 note_repeated_prompt(found["prompt"], [found["completion"]], self._notes)
             return _same_kind(**{name: self._side(found, name) for name in ("prompt", "completion")})
         return None
@@ -300,8 +312,6 @@ class RecordReader:
         holds_messages = self._config.format in ("messages", "sharegpt") or _OF_MESSAGES.search(found.theirs[name])
         if holds_messages and is_list_of_messages(value):
             return self._messages.read(value, what)
-        if self._config.format != "prompt_completion" and _spells_messages(found, name):
-            value = parse_cell(value, what)
         return self._messages.read(value, what) if isinstance(value, list | dict) else as_text(value, what)
 
     def _segment(self, item: Any) -> Record:
@@ -322,14 +332,6 @@ def _alpaca_prompt(found: Found) -> list[Message]:
         ]
     texts = (as_text(found.use(name, ""), f"`{name}`") for name in ("instruction", "input"))
     return [*messages, {"role": "user", "content": "\n".join(filter(None, texts))}]
-
-
-def _spells_messages(found: Found, name: str) -> bool:
-    """Text that spells out messages is those, unless it may be a conversation that the model is asked to write."""
-    if not (role := first_role_in(found[name])):
-        return False
-    is_reply = name in ("completion", "output") and role not in ("assistant", "gpt")
-    return not is_reply or first_role_in(found.get("prompt")) is not None
 
 
 def _same_kind(**fields: Any) -> Record:

@@ -72,6 +72,14 @@ class MessageReader:
             is_plain, surplus = False, surplus + len(ours) - 1
         return messages if is_plain else self._finished(messages)
 
+    def role_of(self, raw: Any) -> str | None:
+        """Ours, for what is plainly a message: it has a role that we know, and something to say."""
+        if not isinstance(raw, dict):
+            return None
+        fields = {self._keys.get(name := plain_name(key), name): value for key, value in raw.items()}
+        says_something = not fields.keys().isdisjoint(("content", "parts", "tool_calls", "function_call"))
+        return self._roles.get(plain_name(fields.get("role"))) if says_something else None
+
     def _messages(self, raw: Any, what: str) -> list[Message]:
         if not isinstance(raw, dict | Mapping):
             raise BadRow(f"{what} must have a role and content, but is {show(raw)}.")

@@ -1,10 +1,11 @@
 """Columns within columns, which a recipe names with dots: `translation.en`, or `answers.text.0`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from tuning_data.errors import BadRow, show
-from tuning_data.read.columns import as_structure, find_column, plain_name, without_blanks
+from tuning_data.read.columns import find_column, parse_cell, plain_name, without_blanks
 from tuning_data.read.shards import Record
 
 
@@ -27,14 +28,19 @@ class NestedColumns:
                         raise BadRow(f"`columns` names {show(name)}, but {error}") from None
         return row | without_blanks(nested)
 
+    def is_outer(self, name: str) -> bool:
+        return plain_name(name) in self._outer
+
     def by_their_keys(self, unread: Record, outer: str = "") -> Record:
         """A column that was reached into is not unread as a whole. Its other keys are, under their dotted names."""
         names: Record = {}
         for key, value in unread.items():
             name = f"{outer}{key}"
-            if plain_name(name) in self._outer:
-                if isinstance(inner := _opened(value, show(name)), Mapping):
-                    names |= self.by_their_keys(dict(inner), f"{name}.")
+            inner = _opened(value) if self.is_outer(name) else None
+            if isinstance(inner, list):  # to name one item is to pass over the others
+                inner = {at: item for at, item in enumerate(inner) if self.is_outer(f"{name}.{at}")}
+            if isinstance(inner, Mapping):
+                names |= self.by_their_keys(dict(inner), f"{name}.")
             elif not (outer and find_column(self._names, name)):
                 names[name] = value
         return names
@@ -50,7 +56,7 @@ def texts_within(name: str, value: Any) -> list[str]:
 def _reach(value: Any, steps: list[str], what: str) -> Any:
     if not steps or value is None:
         return value
-    value = _opened(value, what)
+    value = _opened(value)
     if isinstance(value, Mapping):
         for taken in range(len(steps), 0, -1):  # a key may hold dots itself
             if (key := find_column(value, ".".join(steps[:taken]))) is not None:
@@ -62,8 +68,9 @@ def _reach(value: Any, steps: list[str], what: str) -> Any:
     raise BadRow(f"{what} holds {show(value)}, which has no keys.")
 
 
-def _opened(value: Any, what: str) -> Any:
+def _opened(value: Any) -> Any:
     """A table's cell holds a list or a mapping as text."""
-    if isinstance(value, str) and (opening := value.lstrip()[:1]) in ("{", "["):
-        return as_structure(value, dict if opening == "{" else list, what)
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
+        with suppress(BadRow):
+            return parse_cell(value, "it")
     return value

@@ -11,10 +11,10 @@ from tuning_data.read.columns import find_column
 from tuning_data.read.notes import Notes
 from tuning_data.read.shards import Record
 
-# Each finds the last of its kind.
-_ANY_MARK = regex.compile(r"(?r)[\p{Punctuation}>]")
-_WIDE_MARK = regex.compile(r"(?r)(?=\p{Punctuation})[\p{East_Asian_Width=Wide}\p{East_Asian_Width=Fullwidth}]")
-_IDEOGRAPH = regex.compile(r"(?r)[\p{Han}\p{Hiragana}\p{Katakana}]")
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]"  # scripts without spaces
+# Where a prompt may end if it has no space, with the likeliest first. Each finds the last such place.
+_WIDE_COLON = regex.compile("(?r)：")
+_PROMPT_ENDS = [regex.compile(f"(?r){end}") for end in (r"：|(?<=[\p{L}\p{M}]):(?!/)", "[？?。]", _UNSPACED + "{2}")]
 
 
 def separated(prompt: Any, chosen: Any, rejected: Any, row: Record, *, needs_prompt: bool = True) -> Record:
@@ -32,14 +32,19 @@ def separated(prompt: Any, chosen: Any, rejected: Any, row: Record, *, needs_pro
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         if isinstance(prompt, list):
             prompt = earlier + prompt
-        elif (needs_prompt and not prompt.strip()) or any(
-            find_column(row, name) for name in ("question", "query", "input")
-        ):
+        elif _lacks_prompt(prompt, row, needs_prompt):
             raise BadRow(
                 f"the row has no `prompt`; its columns are {show(list(row))}. "
                 "Map it, as in `columns: {prompt: question}`."
             )
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+
+
+def _lacks_prompt(shared: str, row: Record, needs_prompt: bool) -> bool:
+    """Even where none is needed, a blank cell for it is a fault, and so is a question that would go unread."""
+    filled_columns = [name for name, value in row.items() if value is not None]
+    has_question = any(find_column(filled_columns, name) for name in ("question", "query", "input"))
+    return has_question or (not shared.strip() and (needs_prompt or find_column(row, "prompt") is not None))
 
 
 def with_own_reply_chosen(exchange: Record, rejected: Any) -> Record:
@@ -77,9 +82,11 @@ def _all_repeat(prompt: Any, replies: list[Any]) -> bool:
         return False
     if not all(isinstance(reply, str) and reply.lstrip().startswith(text) for reply in replies):
         return False
-    # "A" is not repeated by "Apples".
-    is_one_word = text.isalnum() and not _IDEOGRAPH.search(text)
-    return not (is_one_word and any(reply.lstrip()[len(text) : len(text) + 1].isalnum() for reply in replies))
+    # "A" is not repeated by "Apples", nor "Hello" by "Hello! How can I help?".
+    following = [reply.lstrip()[len(text) : len(text) + 1] for reply in replies]
+    runs_on = regex.fullmatch(rf"(?:(?!{_UNSPACED})\w)+", text) and any(map(str.isalnum, following))
+    greets = text.isalnum() and all(mark and mark in "!,.！，。" for mark in following)
+    return not (runs_on or greets)
 
 
 def _shared_start(chosen: Any, rejected: Any) -> int:
@@ -87,9 +94,11 @@ def _shared_start(chosen: Any, rejected: Any) -> int:
     if isinstance(chosen, str):
         shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 - these are not paths
         at_space = max(shared.rfind(" "), shared.rfind("\n") + 1)
-        # Where there are no spaces, as in Chinese, a prompt ends with its punctuation, or else with any character.
-        ends = (_WIDE_MARK,) if shared[:at_space].strip() else (_ANY_MARK, _IDEOGRAPH)
-        return next((found.end() for end in ends if (found := end.search(shared, pos=at_space))), at_space)
+        if shared[:at_space].strip():
+            colon = None if shared[:at_space].endswith((":", "\n")) else _WIDE_COLON.search(shared, pos=at_space)
+            return colon.end() if colon else at_space
+        shared = shared[: min(len(chosen), len(rejected)) - 1]
+        return next((found.end() for end in _PROMPT_ENDS if (found := end.search(shared))), at_space)
     limit = max(min(len(chosen), len(rejected)) - 1, 0)
     return next((index for index in range(limit) if chosen[index] != rejected[index]), limit)
 

@@ -98,10 +98,9 @@ class PairRows(PlannedRows):
         sides = Ragged(_gather_ids(self._store, plan, None), offsets_of(plan.piece_lengths))
         lengths = self._store.lengths[plan.sequences]
         for at in np.flatnonzero(plan.stops < lengths) if any(self._kept_endings) else ():
-            count, whole = self._kept_endings[at % 2], lengths[at : at + 1]
-            (sides[at][len(sides[at]) - count :],) = self._store.slices(
-                plan.sequences[at : at + 1], whole - count, whole
-            )
+            count, stops = self._kept_endings[at % 2], lengths[at : at + 1]
+            (ending,) = self._store.slices(plan.sequences[at : at + 1], stops - count, stops)
+            sides[at][plan.stops[at] - count :] = ending
         first, second = (sides.take(np.arange(side, len(sides), 2)) for side in (0, 1))
         columns = {name: list_array(side.values, side.offsets) for name, side in zip(self._names, (first, second))}
         if "margin" in names:

@@ -90,12 +90,12 @@ class SequenceToSequence(Task):
 
     def rows(self, store: TokenStore, plan: Plan) -> Rows:
         # Some models read a side's language from its last token, or move that token to the decoder's start.
-        endings = [len(closing) for _, closing in self._sides.frames] if self._sides.peculiarity else [0, 0]
+        endings = [len(closing) for _, closing in self._sides.frames] if self._sides.marks_sides else [0, 0]
         return PairRows(store, plan, ("input_ids", "labels"), kept_endings=endings)
 
     @property
-    def tokenizer_peculiarity(self) -> list[int]:
-        return self._sides.peculiarity
+    def target_sample(self) -> list[int]:
+        return self._sides.target_sample
 
     @cached_property
     def _sides(self) -> SideEncoder:

@@ -64,8 +64,8 @@ class Task(ABC):
         return self.planner.packing == "join" or (bool(self.planner.packing) and not self.config.isolate_documents)
 
     @property
-    def tokenizer_peculiarity(self) -> list[int]:
-        """What else about the tokenizer decides this task's ids, beyond how it encodes an ordinary text."""
+    def target_sample(self) -> list[int]:
+        """The ids of a fixed target, where the tokenizer encodes this task's targets unlike other texts."""
         return []
 
     def check(self) -> None:  # noqa: B027 - it is optional

@@ -1,6 +1,7 @@
 """Stage ul2: an encoder-decoder model learns to restore the spans that were masked out of a text."""
 
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -48,7 +49,9 @@ class Denoising(Task):
     @cached_property
     def planner(self) -> RowPlanner:
         joins = self.config.packs and self.config.pack_documents == "join"
-        return RowPlanner(self.config, self.cut_rule, "join" if joins else None, denoisers=self._denoisers)
+        # By itself, a document needs a token before its EOS.
+        cut_rule = self.cut_rule if joins else replace(self.cut_rule, first_trained=1)
+        return RowPlanner(self.config, cut_rule, "join" if joins else None, denoisers=self._denoisers)
 
     def rows(self, store: TokenStore, plan: Plan) -> Rows:
         return UncorruptedRows(store, plan)

@@ -27,13 +27,13 @@ class SideEncoder:
         if any(reference.unknown_id in part for frame in self.frames for part in frame):
             raise ConfigError(f"The tokenizer puts its unknown token around each text. {_REMEDY}")
         is_usual = self.frames[0] == self.frames[1] and reference.frame[1] in ([], [self._tokenizer.eos_token_id])
-        # What tells its targets from its other texts, and from those of another language. Empty if nothing does.
-        self.peculiarity = [] if is_usual and bare == reference.ids([_PROBE])[0].tolist() else whole
+        self.marks_sides = not (is_usual and bare == reference.ids([_PROBE])[0].tolist())
+        self.target_sample = whole if self.marks_sides else []  # for cache keys, since it tells languages apart
 
     @property
     def is_needed(self) -> bool:
         """Otherwise each side is an ordinary text. A tokenizer written in Python may differ where no probe shows it."""
-        return bool(self.peculiarity) or (not self._reference.backend and bool(self.frames[1][1]))
+        return self.marks_sides or (not self._reference.backend and bool(self.frames[1][1]))
 
     def ids(self, texts: list[str], *, are_targets: bool) -> Ragged:
         if are_targets and not self._reference.backend:
