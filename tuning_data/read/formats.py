@@ -88,7 +88,8 @@ class RecordReader:
 
     def __call__(self, row: Record) -> tuple[Record, list[Note]]:
         """The record, and the notes on its row. Raises `BadRow` or `Dropped`."""
-        row = without_blanks(row)
+        if len(row) > 1 or self._handlers:
+            row = without_blanks(row)
         for handler in self._handlers:
             if (handled := handler(row, self._tokenizer)) is None:
                 raise Dropped(f"handler {handler.name}")

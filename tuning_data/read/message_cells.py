@@ -11,6 +11,7 @@ from tuning_data.read.notes import Notes
 
 _OPENS_A_MAPPING = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 _STARTS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+_OPENING_CHARS = 24  # nearly every row is told by these to have nothing to open
 _KEPT = "with text that spells out messages, kept as text; if they are messages, set `format: messages`"
 _OPENED = (
     "with a completion that spells out a message, read as one; to keep it as text, set `format: prompt_completion`"
@@ -24,6 +25,12 @@ class MessageCells:
         self._messages, self._notes = messages, notes
 
     def open(self, found: Found) -> None:
+        for value in found.values():
+            if type(value) is str and "{" in value[:_OPENING_CHARS]:
+                self._open(found)
+                return
+
+    def _open(self, found: Found) -> None:
         prompt = self._parsed(found, "prompt")
         if isinstance(prompt, list):
             found["prompt"] = prompt

@@ -80,8 +80,9 @@ def note_repeated_prompt(prompt: Any, replies: list[Any], notes: Notes) -> None:
 def _all_repeat(prompt: Any, replies: list[Any]) -> bool:
     if not (isinstance(prompt, str) and (text := prompt.strip())):
         return False
-    if not all(isinstance(reply, str) and reply.lstrip().startswith(text) for reply in replies):
-        return False
+    for reply in replies:
+        if not (isinstance(reply, str) and reply.lstrip().startswith(text)):
+            return False
     # "A" is not repeated by "Apples", nor "Hello" by "Hello! How can I help?".
     following = [reply.lstrip()[len(text) : len(text) + 1] for reply in replies]
     runs_on = regex.fullmatch(rf"(?:(?!{_UNSPACED})\w)+", text) and any(map(str.isalnum, following))
