@@ -136,6 +136,7 @@ def test_so_may_those_of_a_prompt_and_its_completion(make, prompt):
         (({"from": "USD", "value": 1}, {"from": "USD", "value": 2}), {}),
         ((PAIR["prompt"] + PAIR["chosen"], PAIR["prompt"] + PAIR["rejected"]), {}),
         ((PAIR["chosen"], {"error": "sorry"}), {}),
+        (([*PAIR["chosen"], 1], [*PAIR["rejected"], 2]), {}),
         (({"log": PAIR["chosen"]}, {"log": PAIR["rejected"]}), {}),
         ((PAIR["chosen"], PAIR["rejected"]), {"format": "prompt_completion"}),
     ],

@@ -131,6 +131,8 @@ def test_json_in_a_txt_file_whose_columns_we_do_not_know(make, caplog):
     with pytest.raises(DataError, match="'problem', 'solution'. do not make any known format"):
         make("a.txt").prepare()
     assert "Reading a.txt as json" in caplog.text
+    Path("a.txt").write_text(json.dumps(ALPACA[0] | {"output": "long " * 20_000}))
+    assert make("a.txt").report.datasets["a"].rows_cut == 1 and not served(make, "a.txt")[1]
     Path("a.txt").write_text(json.dumps(rows[0] | {"problem": "a"}))
     assert "set `file_type: json`" in served(make, "a.txt")[1][0]
 
@@ -146,3 +148,9 @@ def test_json_in_a_txt_file_whose_columns_we_do_not_know(make, caplog):
 def test_what_a_dotted_name_passes_over_is_noted(make, more, columns, unread):
     (note,) = served(make, {"path": [{"translation": TEXTS} | more], "columns": DOTTED | columns})[1][-1:]
     assert f"`{unread}`, which nothing reads" in note
+
+
+def test_an_empty_txt_file_is_empty_text(make):
+    Path("a.txt").touch()
+    with pytest.raises(DataError, match="is empty"):
+        make("a.txt").prepare()

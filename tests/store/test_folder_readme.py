@@ -84,3 +84,10 @@ def test_a_rebuild_replaces_it_unless_it_was_edited(make, is_edited):
     assert len(make(None, tokenized_path="saved").train_dataset) == 3
     make(numbered(4), tokenized_path="saved", rebuild=True).prepare()
     assert ("Mine." in readme(), "4 rows" in readme()) == (is_edited, not is_edited)
+
+
+def test_a_damaged_manifest_cannot_vouch_for_it(make):
+    make(numbered(3), tokenized_path="saved").prepare()
+    Path("saved/README.md").write_text("Mine.")
+    Path("saved/tuning_data.json").write_text("{")
+    assert len(make(numbered(4), tokenized_path="saved", rebuild=True).train_dataset) == 4 and readme() == "Mine."

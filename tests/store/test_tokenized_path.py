@@ -174,3 +174,11 @@ def test_a_missing_file_is_named(make, saved):
     Path("saved/train/state.json").unlink()
     with pytest.raises(DataError, match="saved is damaged: train/state.json is missing"):
         make(tokenized_path="saved").prepare()
+
+
+def test_a_manifest_without_its_stage_is_refused(make):
+    make([{"text": "a"}], tokenized_path="saved").prepare()
+    file = Path("saved/tuning_data.json")
+    file.write_text(file.read_text().replace('"stage"', '"other"'))
+    with pytest.raises(DataError, match="names no stage"):
+        make(tokenized_path="saved").prepare()

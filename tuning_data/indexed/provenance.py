@@ -9,7 +9,7 @@ import msgspec
 
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.effects import keys_of_the_result
-from tuning_data.config.stages import task_for
+from tuning_data.config.stages import STAGES, task_for
 from tuning_data.encode.images import processor_digest
 from tuning_data.errors import show
 from tuning_data.hashing import digest, file_digest
@@ -36,6 +36,9 @@ def provenance_of(pipeline: Pipeline) -> Provenance:
 def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
     """Raw files that are gone, and keys left out along with `datasets`, are no difference."""
     config = pipeline.config
+    if stored.options.get("stage") not in STAGES:
+        yield "its manifest names no stage that this release knows"
+        return
     if stored.tokenizer != _tokenizer_digest(pipeline, pipeline.task.target_sample):
         if stored.tokenizer != _tokenizer_digest(pipeline, []) or config.rebuild:
             yield "the tokenizer or processor has changed"
