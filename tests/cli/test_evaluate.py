@@ -216,11 +216,15 @@ def test_kto_gives_the_loss_of_good_and_of_bad_replies(evaluate, llama2, base_fo
 
 @pytest.mark.parametrize(("trainer", "batch_size"), [("grpo", 1), ("grpo", 5), ("rloo", 8)])
 def test_stage_prompt_gives_the_mean_reward_over_all_prompts(evaluate, base_folder, trainer, batch_size):
-    Path("own.py").write_text("def length(prompts, **_):\n    return [float(len(prompt)) for prompt in prompts]\n")
+    Path("length_reward.py").write_text(
+        "def length(prompts, **_):\n    return [float(len(prompt)) for prompt in prompts]\n"
+    )
     sets = [write_jsonl(f"{count}.jsonl", [{"prompt": text} for text in sentences(count)]) for count in (2, 7)]
     keys = {"reward_functions": ["length"], "training": {"max_completion_length": 2, "num_generations": 2, "beta": 0.1}}
     data = {"stage": "prompt", "eval_datasets": sets}
-    assert evaluate(base_folder, "--import", "own.py", data=data, batch_size=batch_size, trainer=trainer, **keys) == {
+    assert evaluate(
+        base_folder, "--import", "length_reward.py", data=data, batch_size=batch_size, trainer=trainer, **keys
+    ) == {
         str(count): {"reward": pytest.approx(sum(map(len, sentences(count))) / count), "prompts": count}
         for count in (2, 7)
     }
@@ -300,6 +304,13 @@ def test_training_data_is_not_read_and_a_data_file_will_do(evaluate, capsys, bas
     figures = evaluate(base_folder, rows=EXCHANGES, data={"datasets": ["gone.jsonl"]})
     assert command("evaluate", "held.jsonl", "data.cache_dir=cache", "--model", base_folder, "--json") == 0
     assert json.loads(capsys.readouterr().out) == figures
+
+
+def test_no_mix_is_made_of_the_datasets_that_rows_are_held_out_of(evaluate, capsys, base_folder):
+    sizes = {"a": (13, {"eval_size": 1}), "b": (3, {"eval_size": 1, "weight": 99}), "c": (2, {"weight": 1})}
+    sets = [{"path": write_jsonl(f"{name}.jsonl", EXCHANGES[:rows]), **keys} for name, (rows, keys) in sizes.items()]
+    assert list(evaluate(base_folder, data={"datasets": sets})) == ["a", "b"]
+    assert command("evaluate", "evaluate.json") == 0 and "mix" not in capsys.readouterr().err
 
 
 def test_do_train_false_evaluates_and_trains_nothing(capsys, make, llama2, base_folder):

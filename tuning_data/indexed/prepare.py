@@ -55,7 +55,7 @@ def prepare_evaluation(pipeline: Pipeline) -> Prepared[None]:
     training = pipeline.with_held_out_rows
     with turn_to_build(pipeline):
         tokenized = tokenize(pipeline, training + pipeline.evaluation)
-        plan = plan_tokenized(pipeline, tokenized, len(training))
+        plan = plan_tokenized(pipeline, tokenized, len(training), mixes=False)
         plan.report.warn_of_losses()
         plan.report.train_rows = 0
         return evaluation_of(pipeline, tokenized, plan)
@@ -69,11 +69,17 @@ def evaluation_of(pipeline: Pipeline, tokenized: Tokenized, plan: RunPlan) -> Pr
     return Prepared(None, evaluation, plan.report, unjoined)
 
 
-def plan_tokenized(pipeline: Pipeline, tokenized: Tokenized, training: int) -> RunPlan:
-    """The first `training` datasets are for training, and the rest for evaluation."""
+def plan_tokenized(pipeline: Pipeline, tokenized: Tokenized, training: int, *, mixes: bool = True) -> RunPlan:
+    """The first `training` datasets are for training, and the rest for evaluation.
+
+    Where they are only some of the recipe's, their mix would not be the recipe's, so `mixes` is turned off.
+    """
+    planner = pipeline.task.planner
+    if not mixes:
+        planner = replace(planner, config=planner.config.model_copy(update={"mix": "concat"}))
     try:
         plan = plan_run(
-            pipeline.task.planner,
+            planner,
             tokenized.ledgers[:training],
             tokenized.ledgers[training:],
             joins_documents=pipeline.task.joins_documents,
