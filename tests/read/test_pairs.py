@@ -46,9 +46,7 @@ def test_a_prompt_that_both_sides_repeat_is_there_once_and_counted(make, row, wa
         assert make([row], stage=stage).train_dataset.to_list() == make([wanted], stage=stage).train_dataset.to_list()
 
 
-@pytest.mark.parametrize(
-    "row", [pair("A", "Apples", "Ants"), pair("Tide?", "Tide? High.", " Low."), pair("你好", "你好！请讲", "你好。")]
-)
+@pytest.mark.parametrize("row", [pair("A", "Apples", "Ants"), pair("你好", "你好！请讲", "你好。")])
 def test_a_reply_that_only_looks_like_a_repeat_stays(make, row):
     data = make([row], stage="dpo")
     assert data.train_dataset[0] == row and not notes(data)
@@ -60,10 +58,12 @@ def test_a_reply_that_only_looks_like_a_repeat_stays(make, row):
         ({"instruction": "the tide", "chosen": "the tide is in", "rejected": "the tide"}, "dpo"),
         ({"prompt": "the tide", "completion": "the tide is in", "label": True}, "kto"),
         ({"prompt": "the tide", "completion": "the tide is in"}, "sft"),
+        (pair("Tide?", "Tide? High.", " Low."), "dpo"),
     ],
 )
 def test_a_reply_that_may_quote_its_prompt_is_noted(make, row, stage):
-    (note,) = notes(make([row], stage=stage))
+    (note,) = notes(data := make([row], stage=stage))
+    assert stage != "dpo" or row["chosen"] in str(data.train_dataset[0]["chosen"])
     assert "begins with its prompt" in note
 
 
@@ -150,7 +150,7 @@ def test_a_reply_that_is_other_json_stays_text(make, sides, entry):
     ("prompt", "written", "is_noted"),
     [
         ("Write a chat.", PAIR["prompt"] + PAIR["chosen"], True),
-        ("Write a message.", reply("Hi"), False),
+        ("Write a message.", reply("Hi"), True),
         ([user("Write a message.")], PAIR["chosen"], True),
         (json.dumps(user("Hi")) + " Is it valid?", "Yes", False),
     ],
@@ -159,6 +159,35 @@ def test_json_that_the_model_is_to_read_or_write_stays_text(make, smol, prompt, 
     data = make([{"prompt": prompt, "completion": json.dumps(written)}])
     assert json.dumps(written) in smol.decode(data.train_dataset[0]["input_ids"])
     assert ["kept as text" in note for note in notes(data)] == [True] * is_noted
+
+
+@pytest.mark.parametrize(
+    ("row", "stage"),
+    [
+        ({"prompt": user("q"), "completion": reply("a")}, "sft"),
+        ({"prompt": [user("q")], "completion": reply("a")}, "sft"),
+        ({"messages": [user("q")], "completion": [reply("a")]}, "sft"),
+        ({"messages": [user("q"), reply("a")], "rejected_response": [reply("b")]}, "dpo"),
+        (pair(user("q"), reply("a"), reply("b")), "dpo"),
+        ({"prompt": [user("q")]}, "prompt"),
+    ],
+)
+def test_a_sheet_gives_what_the_rows_that_it_was_saved_from_give(make, row, stage):
+    data = make(sheet(row, lambda value: " " * 30 + json.dumps(value)), stage=stage)
+    assert data.train_dataset.to_list() == make([row], stage=stage).train_dataset.to_list() and not notes(data)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "q", "completion": json.dumps([reply("a")])[:-4]},
+        {"prompt": json.dumps([user("q")])[:-4], "completion": "a"},
+        {"prompt": json.dumps(user("q")), "completion": "a"},
+        {"instruction": "q", "output": json.dumps([reply("a")])},
+    ],
+)
+def test_messages_that_stay_text_are_counted(make, row):
+    assert ["kept as text" in note for note in notes(make([row]))] == [True]
 
 
 def test_a_cells_messages_may_have_any_keys_roles_and_text(make):

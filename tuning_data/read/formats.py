@@ -99,7 +99,7 @@ class RecordReader:
         if len(row) > 1 and (found.get("videos") or found.get("audios")):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
         self._messages.met_images, self._notes.found = False, []
-        if ("prompt" in found or "rejected" in found) and not self._is_literal:
+        if (len(found) > 1 or "prompt" in found) and not self._is_literal:
             self._cells.open(found)
         try:
             record = self._kind(self, found, row)

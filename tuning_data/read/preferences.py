@@ -68,6 +68,9 @@ def with_prompt_once(pair: Record, notes: Notes) -> Record:
         if not all(side.startswith(prompt) for side in sides):  # they differ in the white space around it
             prompt, sides = prompt.strip(), [side.lstrip() for side in sides]
         return {"prompt": prompt, "chosen": sides[0][len(prompt) :], "rejected": sides[1][len(prompt) :]}
+    else:
+        for side in sides:
+            note_repeated_prompt(prompt, [side], notes)
     return pair
 
 
