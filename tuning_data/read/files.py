@@ -2,11 +2,13 @@
 
 import io
 import re
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from functools import cached_property
 from typing import IO, Any
 
 import fsspec
@@ -14,6 +16,10 @@ import pyarrow as pa
 from fsspec.utils import compressions, get_protocol
 
 from tuning_data.config import FileType
+from tuning_data.read.local_file import LocalFile
+from tuning_data.read.raw_reader import ForwardReader
+from tuning_data.read.remote_file import RemoteFile
+from tuning_data.read.web_file import WebFile
 
 FILE_TYPES: dict[str, FileType] = {
     **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
@@ -33,14 +39,17 @@ def public_url(url: str) -> str:
 
 @dataclass
 class File:
-    """One data file, local or remote. Its name tells its type and its compression."""
+    """One data file, local or remote. Its name tells its type and its compression.
+
+    All that is read from it is of the version that was there at its first use, or else a `DataError`.
+    """
 
     url: str
     storage_options: dict[str, Any] = field(default_factory=dict)
     shown_as: str | None = None  # where `url` is a place on this machine that the recipe does not name
     _lines_before: dict[int, int] = field(default_factory=lambda: {0: 0})
 
-    @property
+    @cached_property
     def is_local(self) -> bool:
         return get_protocol(self.url) == "file"
 
@@ -56,36 +65,40 @@ class File:
     def suffix(self) -> str:
         return self._suffixes[-2 if self.compression else -1]
 
-    @property
+    @cached_property
     def _suffixes(self) -> list[str]:
-        return ["", "", *PurePosixPath(self.name).name.lower().split(".")[1:]]
+        return ["", "", *self.name.rstrip("/").rpartition("/")[2].lower().split(".")[1:]]
 
     @property
     def is_seekable(self) -> bool:
-        return not self.compression and not self._is_web  # many web servers ignore ranges
+        return not self.compression and not self._is_web
 
     @property
     def _is_web(self) -> bool:
         return self.url.startswith(("http://", "https://"))
 
+    @cached_property
+    def stored(self) -> LocalFile | WebFile | RemoteFile:
+        """The bytes as they are stored."""
+        if self.is_local:
+            return LocalFile(self.url, self.name)
+        return WebFile(self.url, self.name) if self._is_web else RemoteFile(self.url, self.name, self.storage_options)
+
     def size(self) -> int:
-        filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
-        return filesystem.size(path)
+        return self.stored.size()
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """The bytes, decompressed."""
-        filesystem, path = fsspec.url_to_fs(self.url, **self.storage_options)
+    def open(self, wanted: range = range(0)) -> Iterator[IO[bytes]]:
+        """The bytes, decompressed.
+
+        A seekable file opens at the start of `wanted`. If it is remote, that range is downloaded in few requests.
+        """
         with ExitStack() as stack:
-            if self.is_local:
-                stream: Any = stack.enter_context(Path(path).open("rb"))
-            elif self._is_web and self.compression == "zip":
-                stream = io.BytesIO(filesystem.cat_file(path))
-            else:
-                remote = stack.enter_context(filesystem.open(path, "rb", block_size=0 if self._is_web else None))
-                stream = io.BufferedReader(_Raw(remote, can_seek=not self._is_web))
+            stream: IO[bytes] = stack.enter_context(self.stored.open(wanted))
+            if self.compression == "zip" and not stream.seekable():
+                stream = stack.enter_context(seekable_copy(stream))
             if self.compression:
-                stream = io.BufferedReader(_Raw(stack.enter_context(_decompressed(stream, self.compression))))
+                stream = stack.enter_context(io.BufferedReader(ForwardReader(_decompressed(stream, self.compression))))
             yield stream
 
     @contextmanager
@@ -97,36 +110,20 @@ class File:
         """Counted only when a message needs it, so that a part can be opened without reading what precedes it."""
         start = max(known for known in self._lines_before if known <= offset)
         lines = self._lines_before[start]
-        with self.open() as stream:
-            stream.seek(start)
+        with self.open(range(start, offset)) as stream:
             for position in range(start, offset, _BLOCK):
                 lines += stream.read(min(_BLOCK, offset - position)).count(b"\n")
         self._lines_before[offset] = lines
         return lines
 
 
-class _Raw(io.RawIOBase):
-    """Gives any stream what `io.BufferedReader` needs, and so a fast `readline` that takes a limit."""
-
-    def __init__(self, stream: Any, *, can_seek: bool = False) -> None:
-        self._stream, self._can_seek = stream, can_seek
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._can_seek
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._stream.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._stream.tell() if self._can_seek else 0
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+@contextmanager
+def seekable_copy(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """In a temporary file, for formats whose index lies at their end."""
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
 
 
 def _decompressed(stream: IO[bytes], compression: str) -> Any:

@@ -1,28 +1,25 @@
 """A source is cut into parts, which open independently, and each part into shards, which are encoded and cached."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol
 
 import msgspec
-import tenacity
 
 from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
 from tuning_data.read.files import File
+from tuning_data.read.retries import describe
 from tuning_data.store.origins import place
-
-logger = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
 # Where shards end is part of a stream's saved position. Other modules read this as `shards.SHARD_BYTES`.
 SHARD_BYTES = 2 << 20
 MAX_ROW_BYTES = 64 << 20
-RETRY_SECONDS = (0.5, 1, 2, 4)
 ENCODING_REMEDY = "Save the file as UTF-8, or set `encoding` (such as utf-16 or cp1252) for this dataset."
 
 
@@ -80,37 +77,23 @@ class Part:
     file: File | None = None
 
     def shards(self, skip: int = 0) -> Iterator[Shard]:
-        """Read the part. A remote one that breaks off is opened again, and goes on after the last whole shard."""
-        try:
-            is_remote = self.file and not self.file.is_local
-            yield from self._with_retries(skip) if is_remote else islice(self.read(), skip, None)
-        except TuningDataError:
-            raise
-        except UnicodeError as error:
-            raise DataError(f"{self.source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
-        except Exception as error:  # each file system and decompressor has exceptions of its own
-            raise unreadable(self.source, error) from error
-
-    def _with_retries(self, skip: int) -> Iterator[Shard]:
-        for attempt in tenacity.Retrying(
-            stop=tenacity.stop_after_attempt(1 + len(RETRY_SECONDS)),
-            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
-            retry=tenacity.retry_if_exception(_may_pass),
-            before_sleep=self._warn,
-            reraise=True,
-        ):
-            with attempt:
-                for shard in islice(self.read(), skip, None):
-                    yield shard
-                    skip += 1
-
-    def _warn(self, state: Any) -> None:
-        error, seconds = state.outcome.exception(), state.upcoming_sleep
-        logger.warning("Reading %s failed (%r); trying again in %g s.", self.source, error, seconds)
+        with reading(self.source):
+            yield from islice(self.read(), skip, None)
+            if self.file:
+                self.file.stored.check()
 
 
-def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not isinstance(error, TuningDataError | UnicodeError)
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Turns what goes wrong into a `DataError` that names the source."""
+    try:
+        yield
+    except TuningDataError:
+        raise
+    except UnicodeError as error:
+        raise DataError(f"{source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
+    except Exception as error:  # each file system and decompressor has exceptions of its own
+        raise unreadable(source, error) from error
 
 
 def leading_shards(parts: Iterable[Part], rows: int | None) -> Iterator[tuple[Shard, int | None]]:
@@ -123,8 +106,9 @@ def leading_shards(parts: Iterable[Part], rows: int | None) -> Iterator[tuple[Sh
 
 
 def unreadable(source: str, error: Exception) -> DataError:
-    cause = f"{type(error).__name__}: {error}".rstrip(". ")
-    return DataError(f"Cannot read {source}: {cause}. Check that it is whole, reachable and what its name says.")
+    return DataError(
+        f"Cannot read {source}: {describe(error)}. Check that it is whole, reachable and what its name says."
+    )
 
 
 def too_large(place: str) -> DataError:

@@ -20,7 +20,7 @@ from tuning_data.read.listing import (
     remote_files,
 )
 from tuning_data.read.scripts import ScriptRows, script_at
-from tuning_data.read.shards import Part, Shard, unreadable
+from tuning_data.read.shards import Part, Shard, reading, unreadable
 from tuning_data.read.sniffing import type_by_content
 from tuning_data.read.tables import arrow_parts, megatron_parts, object_parts, parquet_parts
 from tuning_data.read.text_files import text_parts
@@ -79,14 +79,11 @@ class Source:
                 f"Cannot tell from its name what kind of file {item.name} is. "
                 f"Set `file_type` to one of {', '.join(_READERS)}, or save it as one of them."
             )
-        try:
+        with reading(item.name):
+            item.stored.check()  # from here on it may not change
             if file_type == "text" and not self.config.file_type:
                 file_type = type_by_content(item, self.config)
             return _READERS[file_type](item, self.config)
-        except TuningDataError:
-            raise
-        except Exception as error:  # each file system and decompressor has exceptions of its own
-            raise unreadable(item.name, error) from error
 
 
 def _items(path: str, config: DatasetConfig, download: bool) -> list[Any]:

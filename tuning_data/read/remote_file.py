@@ -1,0 +1,115 @@
+"""The bytes of a file on the Hub, in a bucket or on another of `fsspec`'s file systems, all of one version."""
+
+import io
+import uuid
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from tuning_data.read.hub_urls import at_its_commit
+from tuning_data.read.raw_reader import SeekableReader
+from tuning_data.read.retries import retried
+from tuning_data.store.stamps import changed_while_read
+
+# Where nothing says how much is wanted, requests double between the first two sizes. The last is the most in one.
+_FIRST_REQUEST_BYTES, _USUAL_REQUEST_BYTES, _LARGEST_REQUEST_BYTES = 16 << 10, 512 << 10, 4 << 20
+# What file systems call the mark of a version, the most telling first.
+_VERSION_KEYS = "ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "last_modified", "modify", "created"
+
+
+class RemoteFile:
+    """Holds to the version that is there when it is made, and downloads only the ranges that are read.
+
+    While `keep_in` names a folder, what is downloaded is kept there, and is never downloaded again.
+    """
+
+    def __init__(self, url: str, name: str, options: dict[str, Any]) -> None:
+        self.name, self._options = name, options
+        self.keep_in: Path | None = None
+        self._kept: list[tuple[range, Path]] = []
+        self._request_bytes = _LARGEST_REQUEST_BYTES
+        fixed = retried(partial(at_its_commit, url, options.get("token")), name)
+        self._url, self._can_change = fixed or url, not fixed
+        self._version = retried(self._version_now, name)
+
+    def size(self) -> int:
+        return self._version[0]
+
+    def check(self) -> None:
+        """Each range is checked as it arrives."""
+
+    def open(self, wanted: range) -> io.BufferedReader:
+        return io.BufferedReader(_Reader(self, wanted))
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """At least the first of these bytes."""
+        for kept, copy in self._kept:
+            if start in kept:
+                with suppress(OSError), copy.open("rb") as stream:
+                    stream.seek(start - kept.start)
+                    return stream.read(stop - start)
+            elif start < kept.start:
+                stop = min(stop, kept.start)
+        content = retried(partial(self._download, start, min(stop, self.size())), self.name)
+        if self.keep_in:
+            with suppress(OSError):  # without room, it is downloaded again
+                (copy := self.keep_in / uuid.uuid4().hex).write_bytes(content)
+                self._kept.append((range(start, start + len(content)), copy))
+        return content
+
+    def _download(self, start: int, stop: int) -> bytes:
+        filesystem, path = fsspec.url_to_fs(self._url, **self._options)
+        count = min(stop - start, self._request_bytes)
+        known = {} if self._can_change else {"size": self.size()}
+        try:
+            with filesystem.open(path, "rb", cache_type="none", **known) as stream:
+                stream.seek(start)
+                content = stream.read(count)
+        except Exception:
+            self._request_bytes = max(count // 4, _FIRST_REQUEST_BYTES)  # a request that drops gives nothing at all
+            self._check_version()
+            raise
+        self._check_version()
+        if len(content) == self.size():  # the server ignores ranges
+            content = content[start : start + count]
+        if len(content) != count:
+            raise ConnectionError(f"{len(content)} of {count} bytes arrived")
+        self._request_bytes = min(self._request_bytes + _FIRST_REQUEST_BYTES, _LARGEST_REQUEST_BYTES)
+        return content
+
+    def _check_version(self) -> None:
+        if self._can_change and self._version_now() != self._version:
+            raise changed_while_read(self.name)
+
+    def _version_now(self) -> tuple[int, str]:
+        filesystem, path = fsspec.url_to_fs(self._url, **self._options)
+        if self._can_change:
+            filesystem.invalidate_cache(path)
+        info = filesystem.info(path)
+        return info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+
+class _Reader(SeekableReader):
+    """Asks for the `wanted` bytes in few requests, and for little beyond them."""
+
+    def __init__(self, file: RemoteFile, wanted: range) -> None:
+        super().__init__(file.size(), wanted.start)
+        self._file, self._wanted = file, wanted
+        self._block, self._block_start = b"", 0
+        self._read_ahead = _FIRST_REQUEST_BYTES
+
+    def read_here(self, buffer: Any) -> int:
+        if not 0 <= self.position - self._block_start < len(self._block):
+            self._block, self._block_start = self._file.fetch(self.position, self._stop(len(buffer))), self.position
+        data = memoryview(self._block)[self.position - self._block_start :][: len(buffer)]
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _stop(self, asked: int) -> int:
+        if self.position in self._wanted:
+            return self._wanted.stop
+        size, self._read_ahead = max(asked, self._read_ahead), min(2 * self._read_ahead, _USUAL_REQUEST_BYTES)
+        return self.position + size
