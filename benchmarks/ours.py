@@ -92,9 +92,7 @@ def plan(rows: int) -> dict[str, float]:
             np.arange(count, dtype=np.uint64),
             np.zeros(count, RowFlag.DTYPE),
         )
-        path.write_bytes(
-            serialize(EncodedShard(block, numbers, Ragged(empty, np.zeros(1, int)), numbers, keys, flags, []))
-        )
+        path.write_bytes(serialize(EncodedShard(block, numbers, Ragged(empty, np.zeros(1, int)), numbers, keys, flags)))
         return CachedShard(path)
 
     entries = [{"path": name, "weight": weight} for name, weight in zip("abc", (3, 2, 1))]

@@ -20,7 +20,8 @@ from tuning_data.indexed.inspection import SavedSplits
 from tuning_data.indexed.saved_folder import current_manifest, folder_of
 from tuning_data.pipeline import Pipeline, own_template
 from tuning_data.read.sources import idle_source_options, is_remote, present_files
-from tuning_data.store.tokenized_path import MANIFEST_NAME, Manifest, is_vacant, open_split, read_manifest
+from tuning_data.store.saved_rows import SavedRows
+from tuning_data.store.tokenized_path import MANIFEST_NAME, Manifest, is_vacant, read_manifest
 from tuning_data.tasks.task import task_class
 
 
@@ -68,7 +69,7 @@ def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, Sa
         manifest = current_manifest(pipeline) if config.tokenized_path and _has_lost_files(pipeline) else None
     if manifest:
         splits = {"train": "train"} | manifest.splits
-        saved = {name: open_split(folder, manifest, split) for name, split in splits.items()}
+        saved = {name: SavedRows(folder, manifest, split) for name, split in splits.items()}
         config = _reading_saved_rows(config, folder, manifest)
     elif config.has_only_a_folder:
         config = config.with_keys(datasets=[config.tokenized_path])

@@ -24,7 +24,6 @@ def shard(lengths, spans=None, *, keys=None, documents=False, sides=1):
         row_lines=np.arange(rows, dtype=np.int32),
         row_keys=np.array(range(rows) if keys is None else keys, np.uint64),
         row_flags=np.full(rows, RowFlag.DOCUMENT * documents, RowFlag.DTYPE),
-        rejections=[],
     )
 
 

@@ -58,10 +58,11 @@ def prune(
     from rich.filesize import decimal
 
     from tuning_data.store.cache import DATASET_NOTE
+    from tuning_data.store.file_index import INDEX_FOLDER
 
     root, now, sizes = _root(cache_dir or context.obj), time.time(), []
     unused = 0 if everything else older_than * 86400
-    ages = [(root / "rejected", "*.jsonl", unused)]
+    ages = [(root / "rejected", "*.jsonl", unused), (root / INDEX_FOLDER, "*.index", unused)]
     for folder, pattern, _ in _sets(root):
         ages += [(folder, pattern, unused), *((folder, each, min(unused, _ABANDONED_SECONDS)) for each in _UNFINISHED)]
     for folder, pattern, age in ages:

@@ -44,6 +44,10 @@ class RecordEncoder(ABC):
         """What makes two rows the same, to splits and to `deduplicate`."""
         return record
 
+    def files_of(self, record: Record) -> Sequence[str]:
+        """The files that `encode` reads for it, which its shard's digest does not cover."""
+        return ()
+
     def start_shard(self) -> None:  # noqa: B027 - it is optional
         """Called before a shard's first record."""
 

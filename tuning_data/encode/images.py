@@ -8,9 +8,8 @@ import msgspec
 from tuning_data.encode.chat.encoder import Rendered
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.hashing import digest
-from tuning_data.read.images import open_image, stamp
+from tuning_data.read.images import open_image
 from tuning_data.read.shards import Record
-from tuning_data.store.block import EncodedShard
 
 
 def processor_digest(processor: Any) -> str:
@@ -60,12 +59,4 @@ def expand_images(processor: Any, row: Rendered, references: list[str], count_to
         raise BadRow("an image lies in text that would be trained. Train the assistant's replies only.")
     # A row is cut only after a reply or within the first, so counting the replies before an image tells if it stays.
     replies_before = [sum(stop <= at for stop in row.spans[1::2]) for at in starts]
-    return {"images": references, "replies_before": replies_before, "stamps": list(map(stamp, references))}
-
-
-def images_unchanged(shard: EncodedShard) -> bool:
-    """A rejected row may have lacked an image that is there now."""
-    texts = (shard.example_extras[example] for example in range(len(shard.example_rows)))
-    extras = (msgspec.json.decode(text.data) for text in texts if len(text))
-    is_same = (list(map(stamp, own.get("images", ()))) == own.get("stamps", []) for own in extras)
-    return not any(rejection.message for rejection in shard.rejections) and all(is_same)
+    return {"images": references, "replies_before": replies_before}

@@ -20,6 +20,7 @@ from tuning_data.read.shards import Part, Record, Shard
 from tuning_data.store.block import EncodedShard, TokenBlock
 from tuning_data.store.megatron import dtype_for, writer
 from tuning_data.store.ragged import Ragged
+from tuning_data.store.token_store import HeldShard
 from tuning_data.tasks.shard_encoder import ShardEncoder
 
 
@@ -122,7 +123,7 @@ def write_pairs(
                 so_far = np.cumsum(has_text, axis=0) + [written.documents[column] for column in prefixes]
                 if len(full := np.flatnonzero(so_far.max(axis=1) >= max_documents)):
                     has_text, rows = has_text[: full[0] + 1], int(encoded.example_rows[full[0]]) + 1
-            written.bad_rows.check(shard, encoded, range(rows))
+            written.bad_rows.check(HeldShard(encoded), shard.place, rows)
             for at, column in enumerate(prefixes):
                 documents = _taken(encoded.tokens.ids, np.flatnonzero(has_text[:, at]) * len(prefixes) + at)
                 writers[column].add(documents)

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from tuning_data.errors import DataError
 from tuning_data.hashing import digest
 from tuning_data.indexed import saved_folder
-from tuning_data.indexed.provenance import provenance_of
+from tuning_data.indexed.provenance import check_files, provenance_of
 from tuning_data.indexed.rendezvous import turn_to_build
 from tuning_data.indexed.tokenize import Tokenized, tokenize
 from tuning_data.pipeline import Pipeline
@@ -16,8 +16,9 @@ from tuning_data.plan.run import RunPlan, plan_run
 from tuning_data.report import Report
 from tuning_data.store.disk import CannotWrite
 from tuning_data.store.rows import Rows
+from tuning_data.store.saved_rows import SavedRows
 from tuning_data.store.text_cache import cached_text
-from tuning_data.store.tokenized_path import Manifest, open_split
+from tuning_data.store.tokenized_path import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -114,15 +115,16 @@ def _planned(pipeline: Pipeline) -> tuple[Tokenized, RunPlan, Plan]:
 
 
 def _save(pipeline: Pipeline) -> Manifest:
-    provenance = provenance_of(pipeline)  # first, so that a file which changes meanwhile is a difference
+    provenance = provenance_of(pipeline)
     tokenized, plan, train = _planned(pipeline)
+    check_files(provenance, pipeline)
     evaluation = {name: _lazy_rows(pipeline, tokenized, own) for name, own in plan.evaluation.items()}
     return saved_folder.save(pipeline, provenance, _lazy_rows(pipeline, tokenized, train), evaluation, plan.report)
 
 
 def _opened(pipeline: Pipeline, manifest: Manifest) -> Prepared[Rows]:
     def rows(split: str, *, is_streamed: bool = False) -> Rows:
-        own = open_split(saved_folder.folder_of(pipeline), manifest, split)
+        own = SavedRows(saved_folder.folder_of(pipeline), manifest, split)
         if is_streamed or not pipeline.task.serves_text:
             return own
         # A copy, or the trainer's `map` would write into the folder.

@@ -12,12 +12,14 @@ from tuning_data.config.effects import keys_of_the_result
 from tuning_data.config.stages import STAGES, task_for
 from tuning_data.encode.images import processor_digest
 from tuning_data.errors import show
-from tuning_data.hashing import digest, file_digest
+from tuning_data.hashing import digest
 from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_main_process
 from tuning_data.read.files import public_url
 from tuning_data.read.handlers import Handler
 from tuning_data.read.sources import Source, is_remote, present_files
+from tuning_data.store.file_index import file_digests
+from tuning_data.store.stamps import changed_while_read
 from tuning_data.store.tokenized_path import Provenance, SavedDataset
 from tuning_data.tasks.task import task_class
 
@@ -31,6 +33,13 @@ def provenance_of(pipeline: Pipeline) -> Provenance:
     return Provenance(
         _tokenizer_digest(pipeline, pipeline.task.target_sample), _run_options(pipeline), training, evaluation
     )
+
+
+def check_files(provenance: Provenance, pipeline: Pipeline) -> None:
+    """Once the rows are made: that they were made from the files that it describes."""
+    for entry, dataset in zip(pipeline.training + pipeline.evaluation, provenance.datasets + provenance.eval_datasets):
+        if entry.paths and (changed := set(dataset.files) ^ set(_files(pipeline, entry))):
+            raise changed_while_read(min(changed)[0])
 
 
 def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
@@ -122,7 +131,7 @@ def _as_json(value: Any) -> Any:
 
 def _described(pipeline: Pipeline, entry: DatasetConfig) -> SavedDataset:
     if entry.paths:
-        files = [(Path(path).name, file_digest(Path(path))) for path in present_files(entry)]
+        files = _files(pipeline, entry)
     else:
         shards = (shard for part in Source.find(entry).parts() for shard in part.shards())
         files = [("passed from Python", digest([shard.digest() for shard in shards]))]
@@ -130,3 +139,8 @@ def _described(pipeline: Pipeline, entry: DatasetConfig) -> SavedDataset:
     handlers = [handler.digest() for handler in pipeline.handlers_of(entry)]
     remote = [public_url(path) for path in entry.paths if is_remote(path, entry)]
     return SavedDataset(str(entry.name), options, digest(pipeline.template_of(entry)), handlers, files, remote)
+
+
+def _files(pipeline: Pipeline, entry: DatasetConfig) -> list[tuple[str, str]]:
+    files = list(map(Path, present_files(entry)))
+    return list(zip((file.name for file in files), file_digests(files, pipeline.cache_dir, entry.paths)))

@@ -9,7 +9,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -20,7 +20,7 @@ from tuning_data.hashing import digest
 from tuning_data.indexed.nodes import POLL_SECONDS, Nodes, Note
 from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_alone, is_first_on_node
-from tuning_data.store.disk import write_whole, writing
+from tuning_data.store.disk import CannotWrite, write_whole, writing
 
 # A rank builds by itself when its node's first rank has not begun after this long, as it may never mean to.
 ABSENT_BUILDER_SECONDS = 120
@@ -39,7 +39,7 @@ def turn_to_build(pipeline: Pipeline) -> Iterator[None]:
     if note_file and not is_first_on_node() and _wait_for_builder(note_file, nodes):
         yield
     else:
-        with nodes.announced(), _noted(note_file) if note_file else nullcontext(), _locked(lock):
+        with nodes.announced(), _noted(note_file) if note_file else nullcontext(), _turn(lock):
             yield
     nodes.wait_for_all()
 
@@ -51,6 +51,15 @@ def _note_file(key: str) -> Path | None:
     owner = psutil.Process().username(), socket.gethostname()
     job = digest(key, *owner, os.environ.get("MASTER_PORT"), os.environ.get("SLURM_JOB_ID"))
     return Path(tempfile.gettempdir(), f"tuning-data-{job}.note")
+
+
+@contextmanager
+def _turn(lock: Path) -> Iterator[None]:
+    """Turns only save work. A cache that can only be read needs none, and says so if a shard is missing."""
+    with ExitStack() as stack:
+        with suppress(CannotWrite):
+            stack.enter_context(_locked(lock))
+        yield
 
 
 @contextmanager

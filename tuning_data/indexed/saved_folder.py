@@ -42,7 +42,9 @@ def usable_manifest(pipeline: Pipeline) -> Manifest | None:
     """Of a folder that is current and undamaged. None where it is to be built, or built again."""
     try:
         if manifest := pipeline.saved or current_manifest(pipeline):
-            tokenized_path.check_contents(folder_of(pipeline), manifest, thoroughly=is_first_on_node())
+            tokenized_path.check_contents(
+                folder_of(pipeline), manifest, pipeline.cache_dir, thoroughly=is_first_on_node()
+            )
     except Outdated:
         if pipeline.config.rebuild and pipeline.config.datasets:
             return None
@@ -53,10 +55,8 @@ def usable_manifest(pipeline: Pipeline) -> Manifest | None:
 def save(
     pipeline: Pipeline, provenance: Provenance, train: Rows, evaluation: dict[str, Rows], report: Report
 ) -> Manifest:
-    """Only the holder of the folder's lock may call this."""
     names = tokenized_path.split_folders(list(evaluation))
     splits = {"train": train} | {names[name]: rows for name, rows in evaluation.items()}
     manifest = Manifest(MANIFEST_VERSION, provenance, pipeline.chat_template, names, report)
-    tokenized_path.remove_leftovers(folder_of(pipeline))
-    tokenized_path.save(folder_of(pipeline), splits, manifest, folder_readme(pipeline, splits))
+    tokenized_path.save(folder_of(pipeline), splits, manifest, folder_readme(pipeline, splits), pipeline.cache_dir)
     return manifest

@@ -1,8 +1,11 @@
 """Datasets to a token store, through the shard cache: only shards that are not there yet are encoded."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,22 +14,27 @@ from datasets.utils import tqdm
 from tuning_data.config import DatasetConfig
 from tuning_data.config.effects import Affects, keys_that_affect
 from tuning_data.encode.dataset_encoder import DatasetEncoder
-from tuning_data.encode.images import images_unchanged, processor_digest
+from tuning_data.encode.images import processor_digest
 from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
+from tuning_data.indexed.bundles import Bundle, bundled
+from tuning_data.indexed.source_shards import FileFacts, source_shards
 from tuning_data.indexed.workers import run_in_order
 from tuning_data.pipeline import Pipeline
 from tuning_data.plan.ledger import RowLedger, nothing_left
 from tuning_data.plan.select import KeyFilter
 from tuning_data.ranks import is_main_process
-from tuning_data.read.bad_rows import BadRows
-from tuning_data.read.shards import Shard, leading_shards
+from tuning_data.read import shards
+from tuning_data.read.bad_rows import BadRows, count_bad_rows
+from tuning_data.read.shards import Shard, reading
 from tuning_data.read.sources import Source
 from tuning_data.report import DatasetReport
-from tuning_data.store.cache import CACHE_VERSION, ShardCache, note_use, read_shard, serialize
+from tuning_data.store.cache import CACHE_VERSION, ShardCache, deserialize, note_use, read_shard, serialize
+from tuning_data.store.file_index import FileIndex
 from tuning_data.store.megatron import MappedShard
-from tuning_data.store.origins import ShardStart, SourceFile
-from tuning_data.store.token_store import CachedShard, ShardHandle, TokenStore
+from tuning_data.store.origins import ShardStart, SourceFile, place_among
+from tuning_data.store.stamps import are_unchanged
+from tuning_data.store.token_store import CachedShard, HeldShard, PlacedShard, TokenStore
 from tuning_data.tasks.shard_encoder import ShardEncoder
 
 
@@ -52,13 +60,14 @@ class _ShardToEncode:
     dataset: int
     shard: Shard
     digest: str
-    rows: int | None  # how many count, if `max_samples` ends within the shard
-    is_cached: bool
 
 
 @dataclass
 class _EncodeAndCache:
-    """The workers' job. Those on this machine write to the cache themselves; others send the shard back."""
+    """The workers' job. They write to the cache themselves, unless they are on other machines, and return the file.
+
+    A shard with a bad row is sent back too, as it must not be kept if it stops the run: the cause may pass.
+    """
 
     encoders: list[ShardEncoder]
     filters: list[KeyFilter | None]
@@ -67,17 +76,14 @@ class _EncodeAndCache:
     def warm_up(self) -> None:
         self.encoders[0].texts.warm_up()
 
-    def __call__(self, item: _ShardToEncode) -> bytes | TuningDataError | None:
+    def __call__(self, item: _ShardToEncode) -> Path | bytes | TuningDataError:
         try:
             encoded = self.encoders[item.dataset].encode(item.shard, wanted=self.filters[item.dataset])
-            line_breaks = np.count_nonzero(np.frombuffer(item.shard.payload, np.uint8) == ord("\n"))
-            content = serialize(replace(encoded, line_breaks=int(line_breaks)))
-            if not self.caches:
-                return content
-            self.caches[item.dataset].write(item.digest, content)
+            if not self.caches or count_bad_rows(encoded):
+                return serialize(encoded)
+            return self.caches[item.dataset].write(item.digest, serialize(encoded))
         except TuningDataError as error:  # returned, so that no executor wraps it in a traceback
             return error
-        return None
 
 
 @dataclass
@@ -85,25 +91,47 @@ class _DatasetShards:
     """One dataset's encoded shards, as they are collected in order."""
 
     name: str
+    source: Source
+    index: FileIndex[FileFacts]
     cache: ShardCache
     bad_rows: BadRows
-    shards: list[tuple[ShardHandle, ShardStart]] = field(default_factory=list)
-    _next_line: int = 1
+    shards: list[PlacedShard] = field(default_factory=list)
 
-    def add_cached(self, item: _ShardToEncode) -> None:
-        shard, path = item.shard, self.cache.path(item.digest)
-        encoded = read_shard(path)
-        try:
-            self.bad_rows.check(shard, encoded, range(item.rows or len(encoded.row_lines)))
-        except DataError:
-            path.unlink(missing_ok=True)  # the cause may pass, as when a handler calls a service
-            raise
-        line = shard.first_line
-        if shard.seek:  # a file's shards come in order, so its lines need not be counted again
-            line = self._next_line if shard.seek[1] else 1
-            self._next_line = line + encoded.line_breaks
-        self.shards.append((CachedShard(path), ShardStart(SourceFile(self.name, shard.source), line, shard.first_row)))
-        note_use(path, self.name)
+    def bundles(self) -> Iterator[tuple[Bundle, int | None]]:
+        """Each with how many rows `max_samples` still wants."""
+        rows = self.source.config.max_samples
+        for bundle in bundled(source_shards(self.source, self.index), len(self.source.items)):
+            yield bundle, rows
+            if rows is not None and (rows := rows - bundle.rows) <= 0:
+                return
+
+    def cached(self, bundle: Bundle, rows: int | None) -> Path | None:
+        """The result with the fewest bad rows. Where one would stop the run, it is tried again instead."""
+        results = [(read_shard(path), path) for path in self.cache.results(bundle.digest)]
+        current = [(count_bad_rows(own, rows), path) for own, path in results if are_unchanged(own.file_stamps)]
+        bad_rows, path = min(current, default=(0, None))
+        return path if self.bad_rows.skips or not bad_rows else None
+
+    def add(self, bundle: Bundle, rows: int | None, result: Path | bytes) -> Path:
+        starts = bundle.starts(self.name)
+        place = partial(place_among, starts)
+        if isinstance(result, bytes):
+            if not self.bad_rows.skips:
+                self.bad_rows.check(HeldShard(deserialize(result)), place, rows)
+            result = self.cache.write(bundle.digest, result)
+        shard = CachedShard(result)
+        self.bad_rows.check(shard, place, rows)
+        bundle.members[-1].facts.rows = len(shard.open().row_lines) - starts[-1].from_row
+        self.shards.append((shard, *starts))
+        note_use(result, self.name)
+        return result
+
+    def finish(self) -> None:
+        """A file that changed after its last byte was read is refused too, as the result would be out of date."""
+        for file in self.source.files:
+            with reading(file.name):
+                file.check()
+        self.index.save()
 
     def add_megatron(self, prefix: str, vocabulary_size: int, *, by_content: bool) -> None:
         for mapped in MappedShard.all_of(prefix, by_content=by_content):
@@ -122,12 +150,13 @@ def tokenize(
     filters = filters or [None] * len(entries)
     sources = [Source.find(entry) for entry in entries]
     encoders = [pipeline.shard_encoder(entry) for entry in entries]
-    datasets = []
-    for entry, encoder, wanted in zip(entries, encoders, filters):
-        cache = ShardCache.under(pipeline.cache_dir, _cache_key(pipeline, entry, encoder, wanted))
-        datasets.append(
-            _DatasetShards(str(entry.name), cache, BadRows(entry.on_bad_row, pipeline.rejected_file(entry)))
-        )
+    datasets, caches = [], dict[str, ShardCache]()
+    for entry, source, encoder, wanted in zip(entries, sources, encoders, filters):
+        key = _cache_key(pipeline, entry, encoder, wanted)
+        cache = caches.setdefault(key, ShardCache(pipeline.cache_dir, key))
+        index = FileIndex[FileFacts](pipeline.cache_dir, entry.paths, _index_key(entry, key), FileFacts)
+        bad_rows = BadRows(entry.on_bad_row, pipeline.rejected_file(entry))
+        datasets.append(_DatasetShards(str(entry.name), source, index, cache, bad_rows))
     needs_keys = needs_keys or any(entry.eval_size or entry.deduplicate for entry in entries)
     for source, own, wanted in zip(sources, datasets, filters):
         for prefix in [] if wanted or source.config.handlers else source.prefixes:
@@ -136,8 +165,10 @@ def tokenize(
                     f"Dataset {own.name!r} is a Megatron prefix, which fits the stages pt and ul2. Change `stage`."
                 )
             own.add_megatron(prefix, len(pipeline.tokenizer), by_content=needs_keys)
-    caches = [own.cache for own in datasets] if pipeline.config.executor == "local" else None
-    _encode_missing(pipeline, _EncodeAndCache(encoders, filters, caches), sources, datasets)
+    own_caches = [own.cache for own in datasets] if pipeline.config.executor == "local" else None
+    _encode_missing(pipeline, _EncodeAndCache(encoders, filters, own_caches), datasets)
+    for own in datasets:
+        own.finish()
 
     if empty := next((own for own in datasets if not own.shards), None):
         raise nothing_left(empty.name, DatasetReport())
@@ -174,23 +205,33 @@ def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, 
     return digest(CACHE_VERSION, options, tokenizer, encoder.examples.dated_sample(), repr(wanted))
 
 
-def _encode_missing(
-    pipeline: Pipeline, job: _EncodeAndCache, sources: list[Source], datasets: list[_DatasetShards]
-) -> None:
-    def shards() -> Iterator[_ShardToEncode]:
-        for index, (source, own) in enumerate(zip(sources, datasets)):
-            for shard, rows in leading_shards([] if own.shards else source.parts(), source.config.max_samples):
-                key = shard.digest()
-                # Images are files of their own, which a shard's digest does not cover.
-                is_cached = own.cache.has(key) and (
-                    pipeline.processor is None or images_unchanged(read_shard(own.cache.path(key)))
-                )
-                yield _ShardToEncode(index, shard, key, rows, is_cached)
+def _index_key(entry: DatasetConfig, cache_key: str) -> object:
+    """Of all that decides a file's shards, besides its bytes."""
+    options = {key: getattr(entry, key) for key in keys_that_affect(DatasetConfig, Affects.SOURCE) if key != "path"}
+    return cache_key, options, shards.SHARD_BYTES
+
+
+def _encode_missing(pipeline: Pipeline, job: _EncodeAndCache, datasets: list[_DatasetShards]) -> None:
+    waiting: deque[tuple[_DatasetShards, Bundle, int | None, Path | None]] = deque()
+    # A shard that comes twice is encoded once, so that the ranks which only look it up find the same result.
+    encoded: dict[tuple[ShardCache, str], Path] = {}
+    begun: set[tuple[ShardCache, str]] = set()
+
+    def missing() -> Iterator[_ShardToEncode | None]:
+        for number, own in enumerate(datasets):
+            for bundle, rows in () if own.shards else own.bundles():
+                key = own.cache, bundle.digest
+                waiting.append((own, bundle, rows, path := own.cached(bundle, rows)))
+                if path or key in begun:
+                    yield None
+                else:
+                    begun.add(key)
+                    yield _ShardToEncode(number, bundle.read(), bundle.digest)
 
     results = run_in_order(
         job,
-        shards(),
-        lambda item: 0 if item.is_cached else len(item.shard.payload),
+        missing(),
+        lambda item: len(item.shard.payload) if item else 0,
         executor=pipeline.config.executor,
         count=pipeline.config.num_workers,
     )
@@ -199,7 +240,9 @@ def _encode_missing(
         for item, result in results:
             if isinstance(result, TuningDataError):
                 raise result
-            if result is not None:
-                datasets[item.dataset].cache.write(item.digest, result)
-            datasets[item.dataset].add_cached(item)
-            bar.update(len(item.shard.payload))
+            own, bundle, rows, path = waiting.popleft()
+            key = own.cache, bundle.digest
+            path = own.add(bundle, rows, result or path or encoded[key])
+            if item:
+                encoded[key] = path
+            bar.update(bundle.size)

@@ -39,7 +39,8 @@ class RowLedger:
         self.config = config
         self.name = str(config.name)
         self.store, self.shards = store, shards
-        keys, flags, example_rows, rejections = [], [], [], []
+        keys, flags, example_rows = [], [], []
+        rejections: list[tuple[str, np.ndarray]] = []
         self._notes: dict[str, list[np.ndarray]] = {}
         first_row = 0
         for index in shards:
@@ -47,7 +48,7 @@ class RowLedger:
             keys.append(shard.row_keys.copy())
             flags.append(shard.row_flags.copy())
             example_rows.append(shard.example_rows + first_row)
-            rejections += [(first_row + rejection.row, rejection.reason) for rejection in shard.rejections]
+            rejections += [(reason, rows + first_row) for reason, rows in shard.rejections.items()]
             for note, rows in shard.notes.items():
                 self._notes.setdefault(note, []).append(np.array(rows) + first_row)
             first_row += len(shard.row_keys)
@@ -61,8 +62,8 @@ class RowLedger:
         self.times_drawn = 1.0  # each example, on average, by `num_samples` or `repeats`
         self._reasons: list[str] = ["not selected"]
         self._fates = np.zeros(len(self.keys), np.uint8)
-        for reason in dict.fromkeys(reason for _, reason in rejections):
-            self.note_loss([row for row, its in rejections if its == reason and row < len(self.keys)], reason)
+        for reason, rejected in rejections:
+            self.note_loss(rejected[rejected < len(self.keys)], reason)
         self._is_served = np.zeros(len(self.keys), bool)
         self._is_held_out = np.zeros(len(self.keys), bool)
         self._tokens_cut = np.zeros(len(self.keys), np.int32)

@@ -1,62 +1,107 @@
 """What `on_bad_row` does with the rows that encoding rejected."""
 
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from tuning_data.errors import BadRow, DataError, printable
-from tuning_data.read.shards import Shard
+from tuning_data.read.shards import Codec
 from tuning_data.report import BAD_ROW, BAD_ROWS_SHOWN, DatasetReport
 from tuning_data.store.block import EncodedShard
-from tuning_data.store.disk import write_whole, writing
+from tuning_data.store.disk import written_whole
+from tuning_data.store.token_store import ShardHandle
+
+logger = logging.getLogger(__name__)
+
+# From a row's position among those that were encoded, and its line within the shard, to where a user finds it.
+Place = Callable[[int, int], str]
+
+
+class _Entry(msgspec.Struct, array_like=True):
+    """What an encoded shard keeps of a bad row."""
+
+    message: str
+    row: msgspec.Raw
+
+
+def bad_row_entry(error: BadRow, codec: Codec, raw: object) -> bytes:
+    """With the row as it was written, so that its source need not be read again to show it."""
+    if isinstance(raw, bytes | str):
+        row = msgspec.json.encode(raw.decode(errors="backslashreplace") if isinstance(raw, bytes) else raw)
+    else:
+        try:
+            row = msgspec.json.encode(codec.parse(raw), enc_hook=str)
+        except (BadRow, ValueError, TypeError, RecursionError):
+            row = msgspec.json.encode(ascii(raw))
+    return msgspec.json.encode(_Entry(str(error).encode(errors="backslashreplace").decode(), msgspec.Raw(row)))
+
+
+def count_bad_rows(encoded: EncodedShard, rows: int | None = None) -> int:
+    """Among the first `rows`."""
+    bad = encoded.rejections.get(BAD_ROW, ())
+    return len(bad) if rows is None else bisect_left(bad, rows)
+
+
+class _Found(NamedTuple):
+    shard: ShardHandle
+    place: Place
+    bad_rows: int
+
+    def entries(self, limit: int | None = None) -> Iterator[tuple[str, _Entry]]:
+        encoded = self.shard.open()
+        for number, row in enumerate(encoded.rejections[BAD_ROW][: self.bad_rows][:limit].tolist()):
+            entry = msgspec.json.decode(encoded.bad_rows[number].data, type=_Entry)
+            yield self.place(row, int(encoded.row_lines[row])), entry
 
 
 class BadRows:
-    """Raises at one dataset's first bad row. Under "skip" it counts them instead, and keeps them for a `file`."""
+    """Raises at one dataset's first bad row. Under "skip" it counts them instead, and writes them to a `file`.
+
+    Until then they stay in their shards, as there may be gigabytes of them.
+    """
 
     def __init__(self, on_bad_row: str, file: Path | None = None) -> None:
-        self._on_bad_row, self._file = on_bad_row, file
+        self.skips, self._file = on_bad_row == "skip", file
         self.count = 0
         self.messages: list[str] = []  # of the first few
-        self._lines: list[bytes] = []
+        self._unwritten: list[_Found] = []
         self._is_written = False
 
-    def check(self, shard: Shard, encoded: EncodedShard, rows: range) -> None:
-        """`rows` are the shard's rows that were encoded and that count."""
-        for rejection in encoded.rejections:
-            if rejection.reason != BAD_ROW or rejection.row >= len(rows):
-                continue
-            row = rows[rejection.row]
-            place = shard.place(row, int(encoded.row_lines[rejection.row]))
-            message = printable(f"{place}: {rejection.message}")
-            if self._on_bad_row == "error":
+    def check(self, shard: ShardHandle, place: Place, rows: int | None = None) -> None:
+        """Only the first `rows` count."""
+        found = _Found(shard, place, count_bad_rows(shard.open(), rows))
+        if not found.bad_rows:
+            return
+        for where, entry in found.entries(BAD_ROWS_SHOWN - len(self.messages)):
+            message = printable(f"{where}: {entry.message}")
+            if not self.skips:
                 raise DataError(f"{message} To go on without such rows, set `on_bad_row: skip`.")
-            self.count += 1
-            if len(self.messages) < BAD_ROWS_SHOWN:
-                self.messages.append(message)
-            if self._file:
-                entry = {"place": place, "reason": rejection.message, "row": _as_written(shard, row)}
-                self._lines.append(msgspec.json.encode(entry, enc_hook=str) + b"\n")
+            self.messages.append(message)
+        self.count += found.bad_rows
+        if self._file:
+            self._unwritten.append(found)
 
     def record(self, report: DatasetReport) -> None:
         """Write the rows met since the last call, and name them in the report."""
-        if not (self._lines and self._file):
+        if self.messages:
+            report.bad_rows = list(self.messages)
+        if not (self._unwritten and self._file):
             return
-        with writing(self._file.parent, "cache_dir"):
-            if self._is_written:
-                with self._file.open("ab") as file:
-                    file.writelines(self._lines)
-            else:
-                write_whole(self._file, b"".join(self._lines))
-        self._lines, self._is_written = [], True
-        report.bad_rows, report.rejected_file = list(self.messages), str(self._file)
-
-
-def _as_written(shard: Shard, row: int) -> object:
-    raw = shard.rows[row][1]
-    if isinstance(raw, bytes | str):
-        return raw.decode(errors="backslashreplace") if isinstance(raw, bytes) else raw
-    try:
-        return msgspec.Raw(msgspec.json.encode(shard.codec.parse(raw), enc_hook=str))
-    except (BadRow, ValueError, TypeError, RecursionError):
-        return ascii(raw)
+        try:
+            with self._file.open("ab") if self._is_written else written_whole(self._file) as file:
+                for where, entry in (each for found in self._unwritten for each in found.entries()):
+                    file.write(msgspec.json.encode({"place": where, "reason": entry.message, "row": entry.row}) + b"\n")
+        except OSError as error:  # a cache that can only be read still serves
+            logger.warning(
+                "Cannot write the skipped rows to %s (%s), so the report shows only the first few. "
+                "To have them all, set `cache_dir` to a place with room.",
+                self._file,
+                error.strerror,
+            )
+            self._file = None
+        self._unwritten, self._is_written = [], True
+        report.rejected_file = str(self._file) if self._file else None

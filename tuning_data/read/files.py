@@ -84,6 +84,11 @@ class File:
             return LocalFile(self.url, self.name)
         return WebFile(self.url, self.name) if self._is_web else RemoteFile(self.url, self.name, self.storage_options)
 
+    def check(self) -> None:
+        """That a local file which has been used is still as it was. A remote one is checked as it is downloaded."""
+        if isinstance(stored := vars(self).get("stored"), LocalFile):
+            stored.check()
+
     def size(self) -> int:
         return self.stored.size()
 

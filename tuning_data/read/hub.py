@@ -1,12 +1,26 @@
 """Hub datasets. `datasets` finds a split's files; our readers read them, because its JSON loader changes values."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import ConfigError, DataError, TuningDataError, suggest
+from tuning_data.hashing import digest
 from tuning_data.read.files import FILE_TYPES, File
+from tuning_data.store.cache import default_cache_dir
+from tuning_data.store.disk import write_whole
 
 _PLAIN_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
+
+
+class _HubFile(msgspec.Struct):
+    url: str
+    repository: str
+    path: str
+    commit: str
 
 
 def open_hub_dataset(repository: str, config: DatasetConfig, *, download: bool) -> list[Any]:
@@ -16,6 +30,12 @@ def open_hub_dataset(repository: str, config: DatasetConfig, *, download: bool) 
     except TuningDataError:
         raise
     except Exception as error:  # the Hub's client and `datasets` raise many kinds
+        if _is_offline():
+            raise DataError(
+                f"Dataset {config.name!r}: {repository} is no local path, and HF_HUB_OFFLINE is set, but this split "
+                "has not been downloaded. Run `tuning-data prepare` once with the Hub in reach, with the same HF_HOME "
+                "and without `streaming`."
+            ) from error
         raise DataError(
             f"Dataset {config.name!r}: {repository} is no local path, and cannot be opened on the Hub: "
             f"{str(error).rstrip('. ')}. Check `path`, `subset`, `revision` and `token`."
@@ -24,7 +44,7 @@ def open_hub_dataset(repository: str, config: DatasetConfig, *, download: bool) 
 
 def _open(repository: str, config: DatasetConfig, download: bool) -> list[Any]:
     import datasets
-    from huggingface_hub import HfFileSystem, hf_hub_download
+    from huggingface_hub import HfFileSystem
 
     split = config.split or "train"
     choice = {
@@ -34,6 +54,9 @@ def _open(repository: str, config: DatasetConfig, download: bool) -> list[Any]:
         "data_files": {split: config.data_files} if config.data_files else None,
         "token": config.token,
     }
+    listing = _listing_file(repository, split, choice)
+    if _is_offline() and listing.is_file():
+        return _copies(msgspec.json.decode(listing.read_bytes(), type=list[_HubFile]), config)
     builder = datasets.load_dataset_builder(repository, **choice)
     splits = builder.config.data_files or {}
     is_plain = builder.name in _PLAIN_BUILDERS and not getattr(builder.config, "field", None)
@@ -46,9 +69,35 @@ def _open(repository: str, config: DatasetConfig, download: bool) -> list[Any]:
         return files
     hub = HfFileSystem(token=config.token)
     places: list[Any] = [hub.resolve_path(file.url) for file in files]
+    listed = [_HubFile(file.name, at.repo_id, at.path_in_repo, at.revision) for file, at in zip(files, places)]
+    copies = _copies(listed, config)
+    with suppress(OSError):  # only a later start without the Hub misses it, and says so
+        write_whole(listing, msgspec.json.encode(listed))
+    return copies
+
+
+def _copies(files: list[_HubFile], config: DatasetConfig) -> list[File]:
+    """In the Hub's own cache."""
+    from huggingface_hub import hf_hub_download
+
     options: dict[str, Any] = {"repo_type": "dataset", "token": config.token}
-    copies = [hf_hub_download(at.repo_id, at.path_in_repo, revision=at.revision, **options) for at in places]
-    return [File(copy, shown_as=file.name) for copy, file in zip(copies, files)]
+    return [
+        File(hf_hub_download(file.repository, file.path, revision=file.commit, **options), shown_as=file.url)
+        for file in files
+    ]
+
+
+def _listing_file(repository: str, split: str, choice: dict[str, Any]) -> Path:
+    """Says which files a split had when it was last downloaded. The Hub's cache cannot tell if it has them all."""
+    key = digest(repository, split, {name: value for name, value in choice.items() if name != "token"})
+    return default_cache_dir() / "hub" / f"{key}.json"
+
+
+def _is_offline() -> bool:
+    import datasets
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode() or datasets.config.HF_HUB_OFFLINE
 
 
 def download_from_modelscope(repository: str, config: DatasetConfig) -> str:

@@ -81,13 +81,8 @@ def _reference(source: Any, media_dir: str | None) -> str:
     return str(source) if is_whole or not media_dir else f"{Path(media_dir).expanduser()}{_UNDER}{source}"
 
 
-def stamp(reference: str) -> list[int]:
-    """Changes when the file does."""
-    try:
-        status = None if reference.startswith("data:") else Path(reference).stat()
-    except (OSError, ValueError):
-        return [-1]
-    return [status.st_size, status.st_mtime_ns] if status else []
+def is_path(reference: str) -> bool:
+    return not reference.startswith("data:")
 
 
 def open_image(reference: str, media_dir: str | None = None) -> Any:
@@ -96,10 +91,10 @@ def open_image(reference: str, media_dir: str | None = None) -> Any:
         from PIL import Image, ImageOps
     except ImportError:
         raise ConfigError("Images need Pillow. Install this package with the extra `images`.") from None
-    if media_dir and not reference.startswith("data:") and stamp(reference) == [-1]:
+    if media_dir and is_path(reference) and not os.path.exists(reference):  # noqa: PTH110 - it never raises
         reference = str(Path(media_dir).expanduser() / reference.partition(_UNDER)[2 if _UNDER in reference else 0])
     try:
-        is_data = reference.startswith("data:")
+        is_data = not is_path(reference)
         with Image.open(io.BytesIO(base64.b64decode(reference.partition(",")[2])) if is_data else reference) as image:
             return ImageOps.exif_transpose(image).convert("RGB")  # as the processor's own loader does
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

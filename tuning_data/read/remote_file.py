@@ -2,7 +2,8 @@
 
 import io
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import fsspec
 from tuning_data.read.hub_urls import at_its_commit
 from tuning_data.read.raw_reader import SeekableReader
 from tuning_data.read.retries import retried
+from tuning_data.store.disk import TemporaryFolder
 from tuning_data.store.stamps import changed_while_read
 
 # Where nothing says how much is wanted, requests double between the first two sizes. The last is the most in one.
@@ -21,14 +23,12 @@ _VERSION_KEYS = "ETag", "etag", "generation", "xet_hash", "mtime", "LastModified
 
 
 class RemoteFile:
-    """Holds to the version that is there when it is made, and downloads only the ranges that are read.
-
-    While `keep_in` names a folder, what is downloaded is kept there, and is never downloaded again.
-    """
+    """Holds to the version that is there when it is made, and downloads only the ranges that are read."""
 
     def __init__(self, url: str, name: str, options: dict[str, Any]) -> None:
         self.name, self._options = name, options
-        self.keep_in: Path | None = None
+        self._folder: TemporaryFolder | None = None
+        self._is_keeping = False
         self._kept: list[tuple[range, Path]] = []
         self._request_bytes = _LARGEST_REQUEST_BYTES
         fixed = retried(partial(at_its_commit, url, options.get("token")), name)
@@ -38,11 +38,15 @@ class RemoteFile:
     def size(self) -> int:
         return self._version[0]
 
-    def check(self) -> None:
-        """Each range is checked as it arrives."""
-
     def open(self, wanted: range) -> io.BufferedReader:
         return io.BufferedReader(_Reader(self, wanted))
+
+    @contextmanager
+    def keeping(self, folder: TemporaryFolder) -> Iterator[None]:
+        """What is downloaded meanwhile stays in the folder, and is never downloaded again."""
+        self._folder, self._is_keeping = folder, True
+        yield
+        self._is_keeping = False
 
     def fetch(self, start: int, stop: int) -> bytes:
         """At least the first of these bytes."""
@@ -54,9 +58,9 @@ class RemoteFile:
             elif start < kept.start:
                 stop = min(stop, kept.start)
         content = retried(partial(self._download, start, min(stop, self.size())), self.name)
-        if self.keep_in:
+        if self._folder and self._is_keeping:
             with suppress(OSError):  # without room, it is downloaded again
-                (copy := self.keep_in / uuid.uuid4().hex).write_bytes(content)
+                (copy := self._folder.path / uuid.uuid4().hex).write_bytes(content)
                 self._kept.append((range(start, start + len(content)), copy))
         return content
 

@@ -80,7 +80,7 @@ class Part:
         with reading(self.source):
             yield from islice(self.read(), skip, None)
             if self.file:
-                self.file.stored.check()
+                self.file.check()
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,13 @@ from tuning_data.read.listing import (
     local_files,
     remote_files,
 )
+from tuning_data.read.remote_file import RemoteFile
 from tuning_data.read.scripts import ScriptRows, script_at
 from tuning_data.read.shards import Part, Shard, reading, unreadable
 from tuning_data.read.sniffing import type_by_content
 from tuning_data.read.tables import arrow_parts, megatron_parts, object_parts, parquet_parts
 from tuning_data.read.text_files import text_parts
+from tuning_data.store.disk import TemporaryFolder
 from tuning_data.store.megatron import pair, prefix_at
 
 _READERS: dict[str, Callable[[File, DatasetConfig], list[Part]]] = {
@@ -55,20 +57,37 @@ class Source:
         """The Megatron prefixes, if that is all there is."""
         return self.items if all(isinstance(item, str) for item in self.items) else []
 
+    @property
+    def files(self) -> list[File]:
+        return [item for item in self.items if isinstance(item, File)]
+
     def parts(self) -> list[Part]:
-        return [part for item in self.items for part in self._parts_of(item)]
+        return [part for item in self.items for part in self.parts_of(item)]
+
+    @contextmanager
+    def keeping_downloads(self) -> Iterator[None]:
+        """For a first look at files that will then be read in earnest."""
+        folder = TemporaryFolder()
+        with ExitStack() as stack:
+            for file in self.files:
+                with reading(file.name):
+                    if isinstance(file.stored, RemoteFile):
+                        stack.enter_context(file.stored.keeping(folder))
+            yield
 
     def approximate_bytes(self, first_shard: Shard) -> int:
         """As stored, and so less for a compressed file. Where nothing tells, an item counts as the first shard."""
         total, guess = 0, len(first_shard.payload)
         for item in self.items:
             if isinstance(item, File | str):
-                total += (item if isinstance(item, File) else File(f"{item}.bin")).size() or guess
+                file = item if isinstance(item, File) else File(f"{item}.bin")
+                with reading(file.name):
+                    total += file.size() or guess
             else:
                 total += guess * len(item) // max(len(first_shard.rows), 1) if hasattr(item, "__len__") else guess
         return total
 
-    def _parts_of(self, item: Any) -> list[Part]:
+    def parts_of(self, item: Any) -> list[Part]:
         if isinstance(item, str):
             return megatron_parts(item)
         if not isinstance(item, File):
@@ -80,7 +99,7 @@ class Source:
                 f"Set `file_type` to one of {', '.join(_READERS)}, or save it as one of them."
             )
         with reading(item.name):
-            item.stored.check()  # from here on it may not change
+            _ = item.stored  # from here on it may not change
             if file_type == "text" and not self.config.file_type:
                 file_type = type_by_content(item, self.config)
             return _READERS[file_type](item, self.config)

@@ -26,9 +26,6 @@ class WebFile:
         """0 if the server does not tell."""
         return retried(partial(fsspec.filesystem("http").size, self.url), self.name) or 0
 
-    def check(self) -> None:
-        """Each response is checked as it begins, and is of one version."""
-
     def open(self, wanted: range) -> io.BufferedReader:
         return io.BufferedReader(ForwardReader(_Download(self)))
 

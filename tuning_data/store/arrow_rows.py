@@ -29,7 +29,7 @@ def read_table(file: Path) -> pa.Table:
 
 
 class ArrowRows:
-    """The `Rows` in some Arrow files. A pickle holds only the files' names."""
+    """The `Rows` in some Arrow files. A subclass says how a pickle finds them again."""
 
     def __init__(self, files: Sequence[Path], origins: Callable[[np.ndarray], Origins | None]) -> None:
         self.files, self.origins = [file.absolute() for file in files], origins
@@ -37,9 +37,6 @@ class ArrowRows:
         self._batches = self._table.to_batches()
         self._first_rows = offsets_of(list(map(len, self._batches)))
         self.schema = self._table.schema.remove_metadata()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.files, self.origins)
 
     @cached_property
     def lengths(self) -> np.ndarray:

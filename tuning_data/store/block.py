@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import msgspec
 import numpy as np
 
 from tuning_data.store.ragged import Ragged
@@ -53,14 +52,6 @@ class RowFlag:
     REPLIES_MERGED = 256  # of its rows for each reply, some became one
 
 
-class Rejection(msgspec.Struct, array_like=True):
-    """A row that gave no tokens. `message` is set for a bad row."""
-
-    row: int
-    reason: str
-    message: str = ""
-
-
 @dataclass(frozen=True)
 class EncodedShard:
     """A shard's rows as examples. A row gives any number of them, and each has one sequence, or two for a pair."""
@@ -71,6 +62,7 @@ class EncodedShard:
     row_lines: np.ndarray  # counted from the shard's first line
     row_keys: np.ndarray  # equal for rows of equal content
     row_flags: np.ndarray
-    rejections: list[Rejection]
+    rejections: dict[str, np.ndarray] = field(default_factory=dict)  # the rows that gave no tokens, by reason
+    bad_rows: Ragged = field(default=Ragged.of([], np.uint8))  # for each of those that is bad, JSON of why, and of it
     notes: dict[str, list[int]] = field(default_factory=dict)  # for the report, with the rows that each is about
-    line_breaks: int = 0  # in the shard's bytes, which tells on what line the next shard starts
+    file_stamps: bytes | memoryview = b"{}"  # JSON of the `Stamp`s of the files that its rows name, such as images

@@ -153,7 +153,6 @@ class MappedShard:
             lines,
             self._keys,
             flags,
-            [],
         )
 
 

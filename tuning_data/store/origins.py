@@ -3,6 +3,7 @@
 Nothing is stored for each token. A shard knows where it starts, and its rows know their lines within it.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,13 +25,17 @@ class SourceFile(NamedTuple):
 
 
 class ShardStart(NamedTuple):
-    """Where a shard's first line and first encoded row lie. A stream may encode only every `row_step`-th row."""
+    """Where a shard's first line and first encoded row lie. A stream may encode only every `row_step`-th row.
+
+    Shards that were encoded as one each have a start, and `from_row` is the position of their first row in the whole.
+    """
 
     file: SourceFile
     line: int | None = None
     row: int | None = None
     offset: int = 0
     row_step: int = 1
+    from_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,13 @@ class Origins:
             place(self.files[file].path, line, number, offset)
             for file, offset, line, number, _ in self.pieces[row].tolist()
         ]
+
+
+def place_among(starts: Sequence[ShardStart], row: int, line: int) -> str:
+    """Of the encoded row that has this position, and this line within its shard."""
+    start = starts[bisect_right(starts, row, key=lambda each: each.from_row) - 1]
+    number = start.row and start.row + (row - start.from_row) * start.row_step
+    return place(start.file.path, start.line and start.line + line, number, start.offset)
 
 
 def place(path: str, line: int | None, row: int | None, offset: int = 0) -> str:

@@ -4,10 +4,8 @@ They lie beside the splits, and not in them, so that the splits hold only what a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -39,24 +37,20 @@ def write_origins(file: Path, rows: Rows) -> list[SourceFile]:
     return files
 
 
-@dataclass
 class SavedOrigins:
-    """Gives the origins of one split's rows, and reads them when they are first asked for."""
+    """Gives the origins of one split's rows. The file is mapped at once, and read when they are first asked for."""
 
-    file: Path | None  # None in version 1
-    files: Sequence[SourceFile]
+    def __init__(self, file: Path | None, files: Sequence[SourceFile]) -> None:
+        """Version 1 has no `file`."""
+        self._table, self.files = read_table(file) if file else None, files
 
     def __call__(self, rows: np.ndarray) -> Origins | None:
         return self._all and self._all.take(rows)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SavedOrigins, (self.file, self.files)
-
     @cached_property
     def _all(self) -> Origins | None:
-        if self.file is None:
+        if (table := self._table) is None:
             return None
-        table = read_table(self.file)
         pieces = np.zeros(len(table), ORIGIN)
         for name in _FIELDS:
             pieces[name] = table[name].to_numpy()

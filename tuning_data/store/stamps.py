@@ -31,6 +31,13 @@ class Stamp(msgspec.Struct, frozen=True, array_like=True):
         return stamp
 
     @classmethod
+    def if_there(cls, path: str) -> "Stamp | None":
+        try:
+            return cls.of(path)
+        except (OSError, ValueError):
+            return None
+
+    @classmethod
     def of_status(cls, status: os.stat_result) -> "Stamp":
         access = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, access)
@@ -44,6 +51,12 @@ class Stamp(msgspec.Struct, frozen=True, array_like=True):
         is_explained = now.changed == self.changed or (now.inode == self.inode and now.access != self.access)
         if (now.size, now.modified) != (self.size, self.modified) or not is_explained:
             raise changed_while_read(name)
+
+
+def are_unchanged(stamps: bytes | memoryview) -> bool:
+    """Of JSON that has a stamp for each path, or null where nothing was there."""
+    decoded = msgspec.json.decode(stamps, type=dict[str, Stamp | None])
+    return all(Stamp.if_there(path) == stamp for path, stamp in decoded.items())
 
 
 def changed_while_read(name: str, what: str = "changed") -> DataError:

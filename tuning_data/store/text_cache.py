@@ -5,6 +5,7 @@ beside the file, so other ranks and later starts find the tokens there, and the 
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -21,6 +22,13 @@ TEXT_FOLDER = "text"
 class CachedText(ArrowRows):
     """Rows in one file, whose name is the digest of its content."""
 
+    def __init__(self, file: Path, source: Rows) -> None:
+        super().__init__([file], source.origins)
+        self._source = source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CachedText, (self.files[0], self._source)
+
     @property
     def fingerprint(self) -> str:
         return self.files[0].stem
@@ -36,7 +44,7 @@ def cached_text(cache_dir: Path, key: str, rows: Rows, name: str) -> CachedText:
                 file = _whole_file(folder) or _write(folder, rows)
     for each in folder.glob("*.arrow"):  # the results of `map` are in use as long as the rows are
         note_use(each, name)
-    return CachedText([file], rows.origins)
+    return CachedText(file, rows)
 
 
 def _whole_file(folder: Path) -> Path | None:

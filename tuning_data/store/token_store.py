@@ -36,16 +36,19 @@ class HeldShard(msgspec.Struct):
         return self.shard
 
 
+PlacedShard = tuple[ShardHandle, *tuple[ShardStart, ...]]
+
+
 class TokenStore:
     """What a plan's numbers refer to: the sequences of some shards, numbered through.
 
     Example `n` has the `sequences_per_example` sequences from `n * sequences_per_example` on.
     """
 
-    def __init__(self, shards: Sequence[tuple[ShardHandle, ShardStart]], sequences_per_example: int) -> None:
-        self._handles = [handle for handle, _ in shards]
-        self._starts = [start for _, start in shards]
-        self.files = list(dict.fromkeys(start.file for start in self._starts))
+    def __init__(self, shards: Sequence[PlacedShard], sequences_per_example: int) -> None:
+        self._handles = [shard[0] for shard in shards]
+        self._starts = [shard[1:] for shard in shards]
+        self.files = list(dict.fromkeys(start.file for starts in self._starts for start in starts))
         self._file_numbers = {file: number for number, file in enumerate(self.files)}
         self.sequences_per_example = sequences_per_example
         self._start_opening()
@@ -55,7 +58,7 @@ class TokenStore:
             shard = self.shard(index)
             lengths.append(shard.tokens.ids.lengths.astype(np.int32))
             spans.append(Ragged(shard.tokens.spans.values.copy(), shard.tokens.spans.offsets.copy()))
-            self.has_extras |= bool(len(shard.example_extras.values))
+            self.has_extras |= bool(shard.example_extras.offsets[-1] > shard.example_extras.offsets[0])
         self.lengths = np.concatenate(lengths)
         self.spans = Ragged.concatenate(spans)
         self.first_sequences = offsets_of([len(part) for part in lengths])
@@ -100,13 +103,25 @@ class TokenStore:
         order = np.argsort(shards, kind="stable")
         numbers, firsts = np.unique(shards[order], return_index=True)
         for number, own in zip(numbers.tolist(), np.split(order, firsts[1:])):
-            shard, start = self.shard(number), self._starts[number]
+            shard = self.shard(number)
             rows = shard.example_rows[local[own]].astype(np.int64)
-            origins["file"][own], origins["offset"][own] = self._file_numbers[start.file], start.offset
-            if start.line:
-                origins["line"][own] = shard.row_lines[rows].astype(np.int64) + start.line
-            if start.row:
-                origins["row"][own] = rows * start.row_step + start.row
+            table = np.array(
+                [
+                    (
+                        each.from_row,
+                        self._file_numbers[each.file],
+                        each.offset,
+                        each.line or 0,
+                        each.row or 0,
+                        each.row_step,
+                    )
+                    for each in self._starts[number]
+                ]
+            )
+            from_row, file, offset, line, row, step = table[np.searchsorted(table[:, 0], rows, "right") - 1].T
+            origins["file"][own], origins["offset"][own] = file, offset
+            origins["line"][own] = np.where(line, line + shard.row_lines[rows], 0)
+            origins["row"][own] = np.where(row, row + (rows - from_row) * step, 0)
         return origins
 
     def source_rows(self, examples: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """`tokenized_path`: a `DatasetDict`, its rows' origins and a manifest. The folder appears whole, by renaming."""
 
-import glob
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -14,13 +13,14 @@ from tuning_data.errors import DataError
 from tuning_data.hashing import file_digest
 from tuning_data.report import Report
 from tuning_data.store import datasets_folder
-from tuning_data.store.arrow_rows import ArrowRows
 from tuning_data.store.disk import scratch_beside, writing
+from tuning_data.store.file_index import file_digests, note_digests
+from tuning_data.store.folder_use import MANIFEST_NAME, FolderUse, name_when_replaced, remove_unused
 from tuning_data.store.origins import SourceFile
 from tuning_data.store.rows import Rows
-from tuning_data.store.saved_origins import SavedOrigins, origins_file, write_origins
+from tuning_data.store.saved_origins import origins_file, write_origins
+from tuning_data.store.stamps import Stamp
 
-MANIFEST_NAME = "tuning_data.json"
 # Version 2 added the rows' origins. A field that has a default can be added without a new version.
 MANIFEST_VERSION = 2
 _README = "README.md"
@@ -105,17 +105,20 @@ def split_folders(names: list[str]) -> dict[str, str]:
     return folders
 
 
-def save(folder: Path, splits: dict[str, Rows], manifest: Manifest, readme: str) -> None:
+def save(folder: Path, splits: dict[str, Rows], manifest: Manifest, readme: str, cache_dir: Path) -> None:
     """The caller has made sure that what is there, if anything, is ours."""
     folder = folder.resolve()
-    scratch, replaced = scratch_beside(folder), scratch_beside(folder)
+    scratch = scratch_beside(folder)
+    remove_unused(folder, "partial")  # of a save that was killed
     try:
         with writing(folder, "tokenized_path"):
             scratch.mkdir(parents=True)
+            (scratch / MANIFEST_NAME).touch()
+            _use = FolderUse(folder, scratch)  # a job with another `cache_dir` may be saving here too
             datasets_folder.write_splits(scratch, splits)
             for split, rows in splits.items():
                 manifest.source_files[split] = write_origins(origins_file(scratch, split), rows)
-            files = sorted(file for file in scratch.rglob("*") if file.is_file())
+            files = sorted(file for file in scratch.rglob("*") if file.is_file() and file.name != MANIFEST_NAME)
             with ThreadPoolExecutor(datasets_folder.WRITERS) as pool:
                 manifest.contents = {
                     file.relative_to(scratch).as_posix(): (file.stat().st_size, content)
@@ -125,13 +128,15 @@ def save(folder: Path, splits: dict[str, Rows], manifest: Manifest, readme: str)
                 (scratch / _README).write_text(readme, "utf-8")
                 manifest.readme = file_digest(scratch / _README)
             (scratch / MANIFEST_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+            written = {folder / name: (Stamp.of(scratch / name), own) for name, (_, own) in manifest.contents.items()}
             if is_vacant(folder):
                 scratch.rename(folder)
             else:
-                _replace(folder, scratch, replaced)
+                _replace(folder, scratch)
     finally:
-        for leftover in (scratch, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
+        remove_unused(folder, "replaced")
+    note_digests(written, cache_dir, [folder])
 
 
 def _has_users_readme(folder: Path) -> bool:
@@ -144,12 +149,12 @@ def _has_users_readme(folder: Path) -> bool:
     return True
 
 
-def _replace(folder: Path, new: Path, old: Path) -> None:
+def _replace(folder: Path, new: Path) -> None:
     for other in folder.iterdir():  # what a user put beside our files stays
         is_split = re.fullmatch(r"validation(_.*)?", other.name) and datasets_folder.is_split(other)
         if not (is_split or (new / other.name).exists()):
             (shutil.copytree if other.is_dir() else shutil.copy2)(other, new / other.name)
-    folder.rename(old)
+    old = folder.rename(name_when_replaced(folder))
     try:
         new.rename(folder)
     except OSError:
@@ -157,26 +162,15 @@ def _replace(folder: Path, new: Path, old: Path) -> None:
         raise
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Of a save that was killed. Only the holder of the folder's lock may call this."""
-    folder = folder.resolve()
-    for leftover in folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}.partial"):
-        shutil.rmtree(leftover, ignore_errors=True)
-
-
-def check_contents(folder: Path, manifest: Manifest, *, thoroughly: bool) -> None:
-    for name, (size, digest) in manifest.contents.items():
+def check_contents(folder: Path, manifest: Manifest, cache_dir: Path, *, thoroughly: bool) -> None:
+    for name, (size, _) in manifest.contents.items():
         file = folder / name
         if ".." in Path(name).parts or Path(name).is_absolute() or "\0" in name or not file.is_file():
             raise damaged(folder, f"{name} is missing")
-        if file.stat().st_size != size or (thoroughly and file_digest(file) != digest):
+        if file.stat().st_size != size:
             raise damaged(folder, f"{name} has changed since it was written")
-
-
-def open_split(folder: Path, manifest: Manifest, split: str) -> ArrowRows:
-    files = manifest.source_files.get(split)
-    origins = SavedOrigins(origins_file(folder, split).absolute() if files else None, files or [])
-    try:
-        return ArrowRows(datasets_folder.arrow_files(folder / split), origins)
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        raise damaged(folder, f"{split} cannot be opened ({error})") from error
+    files = [folder.resolve() / name for name in manifest.contents if thoroughly]
+    digests = file_digests(files, cache_dir, [folder.resolve()])
+    for (name, (_, written)), content in zip(manifest.contents.items(), digests):
+        if content != written:
+            raise damaged(folder, f"{name} has changed since it was written")

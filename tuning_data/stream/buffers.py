@@ -25,8 +25,10 @@ from tuning_data.ranks import is_main_process
 from tuning_data.report import DatasetReport, Report
 from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import HeldShard, TokenStore
-from tuning_data.stream.dataset_reader import Chunk, DatasetReader, ReaderState, StreamedDataset
+from tuning_data.stream.dataset_reader import DatasetReader, ReaderState, StreamedDataset
+from tuning_data.stream.in_hand import Chunk
 from tuning_data.stream.lanes import Lane
+from tuning_data.stream.shelf import Shelf
 from tuning_data.tasks.task import Task
 
 logger = logging.getLogger(__name__)
@@ -93,8 +95,9 @@ class LiveBuffers:
     def of_lane(self, lane: Lane, saved: Any, edition: int) -> Iterator[Buffer]:
         """Pass after pass, without end. `saved` is the `state` of the buffer to begin with."""
         state = _LaneState([ReaderState() for _ in self.datasets]) if saved is None else self._restored(saved)
+        shelf = Shelf()
         readers = [
-            DatasetReader(_as_in_edition(dataset, edition), self.planner, self.mix, lane, own)
+            DatasetReader(_as_in_edition(dataset, edition), self.planner, self.mix, lane, own, shelf)
             for dataset, own in zip(self.datasets, state.readers)
         ]
         reports = {str(reader.config.name): reader.state.report for reader in readers}
@@ -153,8 +156,13 @@ class LiveBuffers:
         return self.mix.end([0 if state.is_finished else inf for state in states]) < inf
 
     def _planned(self, taken: _Taken, rng: np.random.Generator) -> Rows:
-        chunks = [(HeldShard(chunk.encoded), chunk.start) for own in taken.values() for chunk in own]
-        store = TokenStore(chunks, self.task.encoder.sequences_per_example)
+        sides = self.task.encoder.sequences_per_example
+        chunks = [
+            (HeldShard(chunk.holding(np.concatenate(parts), sides)), chunk.start)
+            for own in taken.values()
+            for chunk, parts in own.items()
+        ]
+        store = TokenStore(chunks, sides)
         by_dataset, first = [], 0
         for reader, own in taken.items():
             shards = range(first, first := first + len(own))

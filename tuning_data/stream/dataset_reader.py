@@ -2,7 +2,6 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -22,8 +21,10 @@ from tuning_data.report import DatasetReport
 from tuning_data.store.block import EncodedShard
 from tuning_data.store.origins import ShardStart, SourceFile
 from tuning_data.store.token_store import HeldShard, TokenStore
+from tuning_data.stream.in_hand import Chunk, OpenPart
 from tuning_data.stream.lanes import Lane
 from tuning_data.stream.position import Count
+from tuning_data.stream.shelf import Shelf
 from tuning_data.tasks.shard_encoder import ShardEncoder
 
 # These three decide the order of rows, which saved positions count on.
@@ -40,8 +41,8 @@ class StreamedDataset:
     config: DatasetConfig
     encoder: ShardEncoder
     parts: list[Part]
-    held_out: frozenset[int]  # the keys of the rows that went to evaluation
     rejected_file: Path
+    held_out: frozenset[int] = frozenset()  # the keys of the rows that went to evaluation
 
 
 class Cursor(msgspec.Struct):
@@ -64,17 +65,6 @@ class ReaderState(msgspec.Struct):
     report: DatasetReport = msgspec.field(default_factory=DatasetReport)
 
 
-@dataclass(eq=False)
-class Chunk:
-    """Rows that were tokenized together, their usable examples, and when each of those is due in the mix."""
-
-    encoded: EncodedShard
-    start: ShardStart
-    examples: np.ndarray
-    due_times: np.ndarray
-    cost: float
-
-
 class DatasetReader:
     """Reads one dataset for one lane.
 
@@ -82,8 +72,10 @@ class DatasetReader:
     n-th row. Several parts are open at once and take turns, so that a buffer holds rows from all over the dataset.
     """
 
-    def __init__(self, dataset: StreamedDataset, planner: RowPlanner, mix: Mix, lane: Lane, state: ReaderState) -> None:
-        self.config, self.state = dataset.config, state
+    def __init__(
+        self, dataset: StreamedDataset, planner: RowPlanner, mix: Mix, lane: Lane, state: ReaderState, shelf: Shelf
+    ) -> None:
+        self.config, self.state, self._shelf = dataset.config, state, shelf
         self._dataset, self._planner, self._mix, self._lane = dataset, planner, mix, lane
         self._selector = Selector(self.config, planner.config.seed, sees_all_rows=False)
         self._filter = self._selector.training_filter(dataset.held_out)
@@ -92,7 +84,7 @@ class DatasetReader:
         self._lanes_in_group = lane.count // self._groups
         self._chunk_rows = min(max(planner.config.buffer_size // _OPEN_PARTS, 1), _MAX_CHUNK_ROWS)
         self._bad_rows = BadRows(self.config.on_bad_row, dataset.rejected_file.with_suffix(f".{lane.index}.jsonl"))
-        self._open: dict[int, tuple[Iterator[Shard], int, Shard | None]] = {}
+        self._open: dict[int, OpenPart] = {}
         self._cursor = copy.deepcopy(state.cursor)  # where the next chunk starts
         self._order = self._part_order()
         self.chunk = None if state.used is None else self._read_chunk(counts=False)
@@ -106,7 +98,8 @@ class DatasetReader:
         """Read and tokenize until there are examples in hand. False once the cycle has none left."""
         state = self.state
         while not len(self.pending):
-            state.spent += self.chunk.cost if self.chunk else 0
+            if self.chunk:  # it is the buffer's now
+                state.spent, self.chunk.room = state.spent + self.chunk.cost, None
             state.cursor = copy.deepcopy(self._cursor)
             self.chunk = self._read_chunk(counts=True)
             state.used = 0 if self.chunk else None
@@ -155,7 +148,7 @@ class DatasetReader:
         store = TokenStore([(HeldShard(encoded), start)], encoder.examples.sequences_per_example)
         ledger = RowLedger(self.config, store, range(1))
         if counts:
-            self._bad_rows.check(shard, encoded, rows)
+            self._bad_rows.check(HeldShard(encoded), lambda row, line: shard.place(rows[row], line))
         examples = planner.usable(ledger)
         if counts:
             ledger.note_served(ledger.sequences(examples))
@@ -167,7 +160,9 @@ class DatasetReader:
         if planner.config.interleaves:  # weights are shares of what is served
             costs *= self._selector.share_of_rows
         due_times = self._mix.due_times(self._dataset.number, costs, self.state.spent)
-        return Chunk(encoded, start, examples, due_times, float(costs.sum()))
+        chunk = Chunk(encoded, start, examples, due_times, float(costs.sum()))
+        chunk.keep(self._shelf)
+        return chunk
 
     def _start_of(self, shard: Shard, rows: range, encoded: EncodedShard) -> ShardStart:
         """Counting the lines before a shard takes time, so it is done only if an error is about to name one."""
@@ -187,21 +182,20 @@ class DatasetReader:
             if not cursor.open:
                 return None
             part, number, start = cursor.open.pop(0)
-            shard = self._shard(part, number)
+            if part not in self._open:
+                self._open[part] = OpenPart(self._dataset.parts[part], number, self._shelf)
+            shard = self._open[part].shard(number)
             if shard is None:
                 del self._open[part]
                 continue
             stop = min(start + self._chunk_rows * lanes, len(shard.rows))
-            cursor.open.append((part, number, stop) if stop < len(shard.rows) else (part, number + 1, 0))
+            if stop < len(shard.rows):
+                self._open[part].keep(shard)
+                cursor.open.append((part, number, stop))
+            else:
+                self._open[part].drop()
+                cursor.open.append((part, number + 1, 0))
             own = range(start + (self._lane.index // self._groups - cursor.dealt) % lanes, stop, lanes)
             cursor.dealt += stop - start
             if own:
                 return shard, own
-
-    def _shard(self, part: int, number: int) -> Shard | None:
-        """None past the part's end."""
-        shards, current, shard = self._open.get(part) or (self._dataset.parts[part].shards(number), number - 1, None)
-        if current < number:
-            shard = next(shards, None)
-        self._open[part] = shards, number, shard
-        return shard

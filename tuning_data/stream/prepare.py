@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
@@ -15,7 +16,7 @@ from tuning_data.plan.ledger import nothing_left
 from tuning_data.plan.mix import Mix, set_shares
 from tuning_data.plan.select import KeyFilter, Selector
 from tuning_data.read.code_digest import code_digest
-from tuning_data.read.shards import Part, Shard, leading_shards
+from tuning_data.read.shards import Part, Shard
 from tuning_data.read.sources import Source
 from tuning_data.report import DatasetReport, Report
 from tuning_data.stream.buffers import LiveBuffers, SavedBuffers
@@ -32,9 +33,10 @@ def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
         recipe = digest(config.seed, saved.train.lengths.astype("<i8").tobytes())
         stream = Stream(SavedBuffers(saved.train, config.seed), task.has_noise, recipe)
         return saved.with_train(stream)
+    # First, so that a file which changes while rows are held out of it is refused.
+    found, sizes, contents = map(list, zip(*(_found(pipeline, number) for number in range(len(pipeline.training)))))
     evaluation, held_out = stream_evaluation(pipeline)
-    found = [_found(pipeline, number, held_out) for number in range(len(pipeline.training))]
-    datasets, sizes, contents = map(list, zip(*found))
+    datasets = [replace(dataset, held_out=held_out) for dataset in found]
     if config.interleaves:
         mix = Mix([entry.weight or 1.0 for entry in pipeline.training], config.mix_by, config.stop)
     else:  # concatenated datasets advance together, as a shuffle of the whole would have them
@@ -52,12 +54,13 @@ def report_so_far(pipeline: Pipeline, data: Prepared[Stream]) -> Report:
     return replace(data.report, datasets=reports)
 
 
-def _found(pipeline: Pipeline, number: int, held_out: frozenset[int]) -> tuple[StreamedDataset, int, str]:
+def _found(pipeline: Pipeline, number: int) -> tuple[StreamedDataset, int, str]:
     """A training dataset, its size in bytes, and a digest by which a position knows its content."""
     entry = pipeline.training[number]
     source = Source.find(entry, download=False)
-    parts = source.parts()
-    first_shard = next((shard for part in parts for shard in part.shards()), None)
+    with source.keeping_downloads():
+        parts = source.parts()
+        first_shard = next((shard for part in parts for shard in part.shards()), None)
     if first_shard is None:
         raise nothing_left(str(entry.name), DatasetReport())
     size = source.approximate_bytes(first_shard)
@@ -65,13 +68,21 @@ def _found(pipeline: Pipeline, number: int, held_out: frozenset[int]) -> tuple[S
     if entry.max_samples:
         parts = [Part(str(entry.name), partial(_first_rows, parts, entry.max_samples))]
     config, encoder = entry.model_copy(update={"max_samples": None}), pipeline.shard_encoder(entry)
-    return StreamedDataset(number, config, encoder, parts, held_out, pipeline.rejected_file(entry)), size, content
+    return StreamedDataset(number, config, encoder, parts, pipeline.rejected_file(entry)), size, content
 
 
 def _first_rows(parts: list[Part], count: int) -> Iterator[Shard]:
-    for shard, wanted in leading_shards(parts, count):
-        shard.rows = shard.rows[:wanted]
-        yield shard
+    """It holds no shard itself, since the lane's budget covers only those that its readers hold."""
+    shards = chain.from_iterable(part.shards() for part in parts)
+
+    def next_shard() -> Shard | None:
+        nonlocal count
+        if shard := next(shards, None) if count else None:
+            shard.rows = shard.rows[:count]
+            count -= len(shard.rows)
+        return shard
+
+    return iter(next_shard, None)
 
 
 def _encoding_digest(pipeline: Pipeline) -> str:

@@ -1,15 +1,12 @@
 """Lanes run in workers, and ahead of training. Through small files, the training process learns how far they are."""
 
-import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from tuning_data.report import DatasetReport
+from tuning_data.store.disk import TemporaryFolder
 from tuning_data.stream.lanes import Lane
 from tuning_data.stream.position import BufferStart
 
@@ -23,8 +20,8 @@ class ProgressFiles:
     """A temporary file for each lane, to which it adds a line whenever it begins a buffer."""
 
     def __init__(self) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="tuning-data-stream-"))
-        weakref.finalize(self, _remove_if_owner, self._folder, os.getpid())
+        self._owner = TemporaryFolder()
+        self._folder = self._owner.path
 
     def clear(self) -> None:
         for file in self._folder.iterdir():
@@ -58,8 +55,3 @@ class ProgressFiles:
     def _latest_first(self, lane: Lane) -> Iterator[_Entry]:
         whole_lines = self._file(lane).read_bytes().split(b"\n")[:-1]
         return (msgspec.json.decode(line, type=_Entry) for line in reversed(whole_lines))
-
-
-def _remove_if_owner(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -17,7 +17,7 @@ from tuning_data.errors import BadRow, ConfigError
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import Packing
 from tuning_data.read.formats import RecordReader
-from tuning_data.read.images import images_of
+from tuning_data.read.images import images_of, is_path
 from tuning_data.read.messages import Message
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
@@ -57,6 +57,9 @@ class SupervisedEncoder(DocumentEncoder):
             pairs = zip(text.spans[::2], text.spans[1::2])
             text.spans = [edge for start, stop in pairs for edge in (past_reasoning(text.text, start, stop), stop)]
         return Examples([text])
+
+    def files_of(self, record: Record) -> Sequence[str]:
+        return list(filter(is_path, record["images"])) if "images" in record else ()
 
     @cached_property
     def _split_length(self) -> int | None:

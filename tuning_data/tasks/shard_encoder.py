@@ -13,11 +13,13 @@ from tuning_data.encode.examples import RecordEncoder
 from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncoder
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, Dropped
+from tuning_data.read.bad_rows import bad_row_entry
 from tuning_data.read.notes import Note
 from tuning_data.read.shards import Record, Shard
 from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
-from tuning_data.store.block import EncodedShard, Rejection, RowFlag
+from tuning_data.store.block import EncodedShard, RowFlag
 from tuning_data.store.ragged import Ragged, offsets_of
+from tuning_data.store.stamps import Stamp
 
 _UNSPELT = "with text that the tokenizer cannot spell, and so replaces by its unknown token; `inspect` shows where"
 
@@ -30,7 +32,7 @@ _to_json = msgspec.json.Encoder(
 class ShardEncoder:
     """Takes each row of a shard through three steps: `read` it as a record, make `examples` of that, and tokenize.
 
-    A row that a step refuses is noted as a `Rejection`, and the others go on.
+    A row that a step refuses is noted under its reason, and the others go on.
     """
 
     read: Callable[[Record], tuple[Record, list[Note]]]
@@ -51,7 +53,9 @@ class ShardEncoder:
         keys, flags, counts = [0] * len(raw_rows), [0] * len(raw_rows), [0] * len(raw_rows)
         sequences: list[Text | Tokens] = []
         extras: dict[int, bytes] = {}
-        rejections = []
+        rejections: dict[str, list[int]] = {}
+        bad_rows, bad_row_ends = bytearray(), [0]
+        stamps: dict[str, Stamp | None] = {}
         notes: dict[str, list[int]] = {}
         read, parse = self.read, shard.codec.parse
         encoder.start_shard()
@@ -61,16 +65,19 @@ class ShardEncoder:
                 keys[row] = xxhash.xxh3_64_intdigest(_json(encoder.identity(record)))
                 if wanted and not wanted(keys[row]):
                     continue
+                for path in encoder.files_of(record):  # also of a bad row, which may be good once a file is there
+                    stamps.setdefault(path, Stamp.if_there(path))
                 examples = encoder.encode(record)
                 if not examples.sequences:
                     raise Dropped(NOTHING_TO_TRAIN)
                 if examples.extras:
                     extras.update(enumerate(list(map(_json, examples.extras)), len(sequences) // sides))
             except Dropped as reason:
-                rejections.append(Rejection(row, str(reason)))
+                rejections.setdefault(str(reason), []).append(row)
             except BadRow as error:
-                message = str(error).encode(errors="backslashreplace").decode()
-                rejections.append(Rejection(row, BAD_ROW, message))
+                rejections.setdefault(BAD_ROW, []).append(row)
+                bad_rows += bad_row_entry(error, shard.codec, raw)
+                bad_row_ends.append(len(bad_rows))
             else:
                 sequences += examples.sequences
                 counts[row], flags[row] = len(examples.sequences), examples.flags
@@ -94,8 +101,10 @@ class ShardEncoder:
             row_lines=np.array([line for line, _ in raw_rows], np.int32),
             row_keys=np.array(keys, np.uint64),
             row_flags=np.array(flags, RowFlag.DTYPE),
-            rejections=rejections,
+            rejections={reason: np.array(own, np.int32) for reason, own in rejections.items()},
+            bad_rows=Ragged(np.frombuffer(bad_rows, np.uint8), np.array(bad_row_ends)),
             notes=notes,
+            file_stamps=msgspec.json.encode(stamps),
         )
 
 

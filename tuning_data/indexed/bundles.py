@@ -1,0 +1,88 @@
+"""A bundle is what is encoded and cached as one: a shard, or the small shards of many files.
+
+Each encoding, and each file in the cache, costs as much as some dozens of rows.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from tuning_data.hashing import digest
+from tuning_data.indexed.source_shards import SourceShard
+from tuning_data.read import shards
+from tuning_data.read.shards import Codec, Record, Shard
+from tuning_data.store.origins import ShardStart, SourceFile
+
+_FEW_FILES = 32
+_SMALL_SHARE = 16  # a shard is small if so many fit in a usual one
+_USUAL_MEMBERS = 128
+
+
+@dataclass
+class Bundle:
+    """Shards that follow one another, and have one codec."""
+
+    members: list[SourceShard]
+
+    @property
+    def digest(self) -> str:
+        digests = [member.facts.digest for member in self.members]
+        return digests[0] if len(digests) == 1 else digest(digests)
+
+    @property
+    def size(self) -> int:
+        return sum(member.facts.size for member in self.members)
+
+    @property
+    def rows(self) -> int:
+        return sum(member.rows for member in self.members)
+
+    def starts(self, dataset: str) -> list[ShardStart]:
+        from_rows = accumulate((member.rows for member in self.members[:-1]), initial=0)
+        return [
+            ShardStart(SourceFile(dataset, member.source), member.facts.line, member.facts.row, from_row=from_row)
+            for member, from_row in zip(self.members, from_rows)
+        ]
+
+    def read(self) -> Shard:
+        """For encoding only: `starts` tells where its rows lie."""
+        first, *others = read = [member.read() for member in self.members]
+        if not others:
+            return first
+        return Shard(_Payloads(first.codec), msgspec.msgpack.encode([shard.payload for shard in read]), first.source)
+
+
+@dataclass
+class _Payloads:
+    """The codec of a list of payloads that have the same codec."""
+
+    codec: Codec
+    stored_name: str = "Payloads"
+
+    def split(self, payload: bytes) -> list[tuple[int, Any]]:
+        return [row for each in msgspec.msgpack.decode(payload) for row in self.codec.split(each)]
+
+    def parse(self, raw: Any) -> Record:
+        return self.codec.parse(raw)
+
+
+def bundled(found: Iterable[SourceShard], files: int) -> Iterator[Bundle]:
+    """Where a bundle ends follows from its last member's content, so a new file changes only the one that it joins."""
+    members: list[SourceShard] = []
+    size = 0
+    for shard in found:
+        facts = shard.facts
+        is_small = files > _FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE
+        if members and not (is_small and facts.codec == members[0].facts.codec):
+            yield Bundle(members)
+            members, size = [], 0
+        members.append(shard)
+        size += facts.size
+        if not is_small or size >= shards.SHARD_BYTES or int(facts.digest, 16) % _USUAL_MEMBERS == 0:
+            yield Bundle(members)
+            members, size = [], 0
+    if members:
+        yield Bundle(members)
