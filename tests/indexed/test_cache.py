@@ -19,9 +19,9 @@ def encoded(monkeypatch):
     """The number of rows in each shard that gets encoded."""
     sizes, encode = [], ShardEncoder.encode
 
-    def counting(self, shard, **options):
-        sizes.append(len(shard.rows))
-        return encode(self, shard, **options)
+    def counting(self, shards, **options):
+        sizes.append(sum(len(shard.rows) for shard in shards))
+        return encode(self, shards, **options)
 
     monkeypatch.setattr(ShardEncoder, "encode", counting)
     return sizes

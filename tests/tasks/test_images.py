@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -136,6 +137,18 @@ def test_the_cache_notices_images_that_come_and_go(vision):
     assert kept() == 1
     shutil.move("2.png", "media/2.png")
     assert kept() == 2
+
+
+def test_a_missing_image_is_not_tried_again_and_its_return_harms_no_running_job(vision, monkeypatch):
+    rows = [ROW, chat("<image>a", "b") | {"images": ["1.png"]}]
+    shutil.move("media/2.png", "2.png")
+    running = vision(rows, on_bad_row="skip").train_dataset
+    expected, sent_to_a_worker = running.to_list(), pickle.dumps(running)
+    with monkeypatch.context() as patch:
+        patch.delattr(Image, "open")
+        assert vision(rows, on_bad_row="skip").train_dataset.to_list() == expected
+    shutil.move("2.png", "media/2.png")
+    assert len(vision(rows).train_dataset) == 2 and pickle.loads(sent_to_a_worker).to_list() == expected
 
 
 @pytest.mark.parametrize("keys", [{"packing": True}, {"batch_tokens": 4096}, {"packing": True, "streaming": True}])

@@ -6,24 +6,21 @@ Each encoding, and each file in the cache, costs as much as some dozens of rows.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
-
-import msgspec
 
 from tuning_data.hashing import digest
 from tuning_data.indexed.source_shards import SourceShard
 from tuning_data.read import shards
-from tuning_data.read.shards import Codec, Record, Shard
+from tuning_data.read.shards import Shard
 from tuning_data.store.origins import ShardStart, SourceFile
 
-_FEW_FILES = 32
+FEW_FILES = 32  # so many are encoded apart, and an edit then costs only its own file
 _SMALL_SHARE = 16  # a shard is small if so many fit in a usual one
 _USUAL_MEMBERS = 128
 
 
 @dataclass
 class Bundle:
-    """Shards that follow one another, and have one codec."""
+    """Shards that follow one another."""
 
     members: list[SourceShard]
 
@@ -47,26 +44,8 @@ class Bundle:
             for member, from_row in zip(self.members, from_rows)
         ]
 
-    def read(self) -> Shard:
-        """For encoding only: `starts` tells where its rows lie."""
-        first, *others = read = [member.read() for member in self.members]
-        if not others:
-            return first
-        return Shard(_Payloads(first.codec), msgspec.msgpack.encode([shard.payload for shard in read]), first.source)
-
-
-@dataclass
-class _Payloads:
-    """The codec of a list of payloads that have the same codec."""
-
-    codec: Codec
-    stored_name: str = "Payloads"
-
-    def split(self, payload: bytes) -> list[tuple[int, Any]]:
-        return [row for each in msgspec.msgpack.decode(payload) for row in self.codec.split(each)]
-
-    def parse(self, raw: Any) -> Record:
-        return self.codec.parse(raw)
+    def read(self) -> list[Shard]:
+        return [member.read() for member in self.members]
 
 
 def bundled(found: Iterable[SourceShard], files: int) -> Iterator[Bundle]:
@@ -75,8 +54,8 @@ def bundled(found: Iterable[SourceShard], files: int) -> Iterator[Bundle]:
     size = 0
     for shard in found:
         facts = shard.facts
-        is_small = files > _FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE
-        if members and not (is_small and facts.codec == members[0].facts.codec):
+        is_small = files > FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE
+        if members and not is_small:
             yield Bundle(members)
             members, size = [], 0
         members.append(shard)

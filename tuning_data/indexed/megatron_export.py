@@ -92,7 +92,7 @@ class _Encode:
         self.encoder.texts.warm_up(needs_offsets=False)
 
     def __call__(self, shard: Shard) -> EncodedShard:
-        return self.encoder.encode(shard)
+        return self.encoder.encode([shard])
 
 
 def write_pairs(

@@ -96,7 +96,7 @@ def served_rows(pipeline: Pipeline, tokenized: Tokenized, plan: Plan) -> Rows:
     store = tokenized.store
     if not pipeline.task.serves_text:
         return _lazy_rows(pipeline, tokenized, plan)
-    shards = map(store.shard, range(len(store)))
+    shards = store.scan(range(len(store)))
     content = [digest(each.example_extras.values.data, each.example_extras.offsets.data) for each in shards]
     key = digest(content, store.sequences_per_example, plan.sequences.tobytes())
     return _from_text_cache(pipeline, key, _lazy_rows(pipeline, tokenized, plan))

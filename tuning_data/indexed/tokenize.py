@@ -58,7 +58,7 @@ class Tokenized:
 @dataclass
 class _ShardToEncode:
     dataset: int
-    shard: Shard
+    shards: list[Shard]
     digest: str
 
 
@@ -78,7 +78,7 @@ class _EncodeAndCache:
 
     def __call__(self, item: _ShardToEncode) -> Path | bytes | TuningDataError:
         try:
-            encoded = self.encoders[item.dataset].encode(item.shard, wanted=self.filters[item.dataset])
+            encoded = self.encoders[item.dataset].encode(item.shards, wanted=self.filters[item.dataset])
             if not self.caches or count_bad_rows(encoded):
                 return serialize(encoded)
             return self.caches[item.dataset].write(item.digest, serialize(encoded))
@@ -231,7 +231,7 @@ def _encode_missing(pipeline: Pipeline, job: _EncodeAndCache, datasets: list[_Da
     results = run_in_order(
         job,
         missing(),
-        lambda item: len(item.shard.payload) if item else 0,
+        lambda item: sum(len(shard.payload) for shard in item.shards) if item else 0,
         executor=pipeline.config.executor,
         count=pipeline.config.num_workers,
     )

@@ -43,8 +43,7 @@ class RowLedger:
         rejections: list[tuple[str, np.ndarray]] = []
         self._notes: dict[str, list[np.ndarray]] = {}
         first_row = 0
-        for index in shards:
-            shard = store.shard(index)
+        for shard in store.scan(shards):
             keys.append(shard.row_keys.copy())
             flags.append(shard.row_flags.copy())
             example_rows.append(shard.example_rows + first_row)

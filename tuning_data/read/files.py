@@ -51,7 +51,7 @@ class File:
 
     @cached_property
     def is_local(self) -> bool:
-        return get_protocol(self.url) == "file"
+        return ":" not in self.url or get_protocol(self.url) == "file"
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 _NOT_DATA = re.compile(
     r"(readme|licen[sc]e|notice)((\..*)?\.(md|txt|rst))?|dataset_infos?\.(json|yaml)|_success", re.IGNORECASE
 )
+_HIDDEN = re.compile(rf"[/{re.escape(os.sep)}](\.|__)")
 _SPLITS = "train", "test", "validation", "valid", "val", "dev", "eval", "evaluation"
 
 
@@ -42,7 +43,8 @@ def local_files(path: str, config: DatasetConfig) -> list[File]:
         if missing := [pattern for pattern, files in found.items() if not files]:
             raise DataError(f"Dataset {config.name!r}: nothing in {place} matches {missing[0]!r}. Check `data_files`.")
         return [file for files in found.values() for file in files]
-    names = [str(Path(folder, name)) for folder, _, names in os.walk(place, followlinks=True) for name in names]
+    walked = ((str(Path(folder, "*"))[:-1], names) for folder, _, names in os.walk(place, followlinks=True))
+    names = [prefix + name for prefix, names in walked for name in names]
     return _data_files(_of_split(sorted(names), str(place), config), config)
 
 
@@ -81,7 +83,7 @@ def remote_files(url: str, config: DatasetConfig) -> list[File]:
 
 def _of_split(names: list[str], folder: str, config: DatasetConfig) -> list[str]:
     """A folder's visible files. Where their names tell splits apart, test rows must not slip into training."""
-    names = [name for name in names if not any(step.startswith((".", "__")) for step in _steps(name, folder))]
+    names = [name for name in names if not _HIDDEN.search(_within(name, folder))]
     if config.split and (wanted := _named(names, folder, config.split)):
         return wanted
     if names and config.split not in (None, "train"):
@@ -105,15 +107,16 @@ def _of_other_splits(names: list[str], folder: str, split: str) -> list[str]:
 
 def _named(names: list[str], folder: str, *splits: str) -> list[str]:
     word = re.compile(rf"(?<![a-z])({'|'.join(map(re.escape, splits))})(?![a-z])", re.IGNORECASE)
-    return [name for name in names if any(map(word.search, _steps(name, folder)))]
+    return [name for name in names if word.search(_within(name, folder))]
 
 
-def _steps(name: str, folder: str) -> tuple[str, ...]:
-    return PurePosixPath(os.path.relpath(name, folder)).parts
+def _within(name: str, folder: str) -> str:
+    """The rest of the name, from a separator on. `relpath` is slow enough to matter with thousands of files."""
+    return name[len(folder) :] if name.startswith(folder + os.sep) else os.sep + os.path.relpath(name, folder)
 
 
 def _data_files(names: Iterable[str], config: DatasetConfig) -> list[File]:
-    files = [File(name) for name in names if not _NOT_DATA.fullmatch(PurePosixPath(name).name)]
+    files = [File(name) for name in names if not _NOT_DATA.fullmatch(name.rpartition("/")[2])]
     if passed_over := [file.name for file in files if not config.file_type and file.suffix not in FILE_TYPES]:
         logger.warning("Dataset %r: not reading files of unknown type: %s", config.name, show(passed_over))
     return [file for file in files if config.file_type or file.suffix in FILE_TYPES]

@@ -2,7 +2,7 @@
 
 import io
 import os
-from typing import Any
+from typing import IO, Any
 
 from fsspec.core import strip_protocol
 
@@ -25,21 +25,28 @@ class LocalFile:
     def check(self) -> None:
         self.stamp.check(self.path, self.name)
 
-    def open(self, wanted: range) -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self, wanted.start), min(self.size() + 1, _BUFFER_BYTES))
+    def open(self, wanted: range) -> IO[bytes]:
+        if self.size() > _BUFFER_BYTES:
+            return io.BufferedReader(_Reader(self, wanted.start), _BUFFER_BYTES)
+        self.read_into(content := bytearray(self.size()), 0)
+        stream = io.BytesIO(content)
+        stream.seek(wanted.start)
+        return stream
+
+    def read_into(self, buffer: Any, position: int) -> int:
+        """It keeps no descriptor, since a stream may be in the middle of thousands of files."""
+        try:
+            with open(self.path, "rb") as stream:  # noqa: PTH123
+                stream.seek(position)
+                return stream.readinto(buffer)
+        finally:
+            self.check()  # afterwards, so that it vouches for these bytes
 
 
 class _Reader(SeekableReader):
-    """Keeps no descriptor between reads, since a stream may be in the middle of thousands of files."""
-
     def __init__(self, file: LocalFile, position: int) -> None:
         super().__init__(file.size(), position)
         self._file = file
 
     def read_here(self, buffer: Any) -> int:
-        try:
-            with io.FileIO(self._file.path) as stream:
-                stream.seek(self.position)
-                return stream.readinto(buffer) or 0
-        finally:
-            self._file.check()  # afterwards, so that it vouches for these bytes
+        return self._file.read_into(buffer, self.position)

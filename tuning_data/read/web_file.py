@@ -37,10 +37,13 @@ class WebFile:
         headers = {**filesystem.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
         if start and "encoding" not in self._version:  # a range would count the bytes before decoding
             headers["Range"] = f"bytes={start}-"
-        # No limit on the whole, as a stream takes its time. A `size` spares a request for it.
-        timeout = ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        options = {
+            "size": -1,  # spares a request for it
+            "timeout": ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS),  # and none on the whole
+            "read_bufsize": 4096,  # what waits in this buffer is lost when the connection drops
+        }
         try:
-            body = filesystem.open(self.url, block_size=0, size=-1, headers=headers, timeout=timeout)
+            body = filesystem.open(self.url, block_size=0, headers=headers, **options)
         except FileNotFoundError:
             raise FileNotFoundError("the server answered 404") from None
         except Exception as error:

@@ -1,6 +1,6 @@
 """Many encoded shards as one numbered run of sequences. Only lengths and spans are held; ids stay where they lie."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -54,8 +54,7 @@ class TokenStore:
         self._start_opening()
         lengths, spans = [], []
         self.has_extras = False
-        for index in range(len(shards)):
-            shard = self.shard(index)
+        for shard in self.scan(range(len(shards))):
             lengths.append(shard.tokens.ids.lengths.astype(np.int32))
             spans.append(Ragged(shard.tokens.spans.values.copy(), shard.tokens.spans.offsets.copy()))
             self.has_extras |= bool(shard.example_extras.offsets[-1] > shard.example_extras.offsets[0])
@@ -77,6 +76,10 @@ class TokenStore:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_opening()
+
+    def scan(self, indices: Iterable[int]) -> Iterator[EncodedShard]:
+        """For one look at each. Unlike `shard`, it keeps none mapped, so a whole cache is never resident."""
+        return (self._handles[index].open() for index in indices)
 
     def slices(self, sequences: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
         """Views of the ids from `start` to `stop` of each sequence."""
@@ -126,7 +129,7 @@ class TokenStore:
 
     def source_rows(self, examples: np.ndarray) -> np.ndarray:
         """Numbers that are equal for the examples of one row."""
-        rows = [self.shard(index).example_rows.astype(np.int64) | index << 32 for index in range(len(self))]
+        rows = [shard.example_rows.astype(np.int64) | at << 32 for at, shard in enumerate(self.scan(range(len(self))))]
         return np.concatenate(rows)[examples]
 
     def _locate(self, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

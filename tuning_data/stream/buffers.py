@@ -24,7 +24,7 @@ from tuning_data.plan.seeds import generator
 from tuning_data.ranks import is_main_process
 from tuning_data.report import DatasetReport, Report
 from tuning_data.store.rows import Rows
-from tuning_data.store.token_store import HeldShard, TokenStore
+from tuning_data.store.token_store import HeldShard, PlacedShard, TokenStore
 from tuning_data.stream.dataset_reader import DatasetReader, ReaderState, StreamedDataset
 from tuning_data.stream.in_hand import Chunk
 from tuning_data.stream.lanes import Lane
@@ -157,8 +157,8 @@ class LiveBuffers:
 
     def _planned(self, taken: _Taken, rng: np.random.Generator) -> Rows:
         sides = self.task.encoder.sequences_per_example
-        chunks = [
-            (HeldShard(chunk.holding(np.concatenate(parts), sides)), chunk.start)
+        chunks: list[PlacedShard] = [
+            (HeldShard(chunk.holding(np.concatenate(parts), sides)), *chunk.starts)
             for own in taken.values()
             for chunk, parts in own.items()
         ]

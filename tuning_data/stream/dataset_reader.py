@@ -1,20 +1,26 @@
 """Reading one dataset for one lane, a chunk of rows at a time, from a state that can be saved."""
 
 import copy
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
 
 from tuning_data.config import DatasetConfig
+from tuning_data.indexed.bundles import FEW_FILES
 from tuning_data.plan.ledger import RowLedger, nothing_left
 from tuning_data.plan.mix import Mix
 from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.seeds import generator
 from tuning_data.plan.select import Selector
+from tuning_data.read import shards
 from tuning_data.read.bad_rows import BadRows
 from tuning_data.read.shards import Part, Shard
 from tuning_data.report import DatasetReport
@@ -63,6 +69,14 @@ class ReaderState(msgspec.Struct):
     has_rows: bool = False  # in this cycle
     is_finished: bool = False  # in this pass
     report: DatasetReport = msgspec.field(default_factory=DatasetReport)
+    deals: Count = 1  # that make up the chunk in hand
+
+
+class _Deal(NamedTuple):
+    """The rows that a lane gets in one turn of one part."""
+
+    shard: Shard
+    rows: range
 
 
 class DatasetReader:
@@ -99,7 +113,7 @@ class DatasetReader:
         state = self.state
         while not len(self.pending):
             if self.chunk:  # it is the buffer's now
-                state.spent, self.chunk.room = state.spent + self.chunk.cost, None
+                state.spent, self.chunk.room = self.chunk.spent, None
             state.cursor = copy.deepcopy(self._cursor)
             self.chunk = self._read_chunk(counts=True)
             state.used = 0 if self.chunk else None
@@ -140,15 +154,17 @@ class DatasetReader:
 
     def _read_chunk(self, *, counts: bool) -> Chunk | None:
         """A chunk that is read again after resuming is in the report already, and `counts` no second time."""
-        if (dealt := self._deal()) is None:
+        deals = list(self._deals_of_a_chunk() if counts else islice(iter(self._deal, None), self.state.deals))
+        if not deals:
             return None
-        (shard, rows), planner, encoder = dealt, self._planner, self._dataset.encoder
-        encoded = encoder.encode(shard, slice(rows.start, rows.stop, rows.step), self._filter)
-        start = self._start_of(shard, rows, encoded)
-        store = TokenStore([(HeldShard(encoded), start)], encoder.examples.sequences_per_example)
+        planner, encoder, self.state.deals = self._planner, self._dataset.encoder, len(deals)
+        encoded = encoder.encode([deal.shard for deal in deals], [deal.rows for deal in deals], self._filter)
+        from_rows = list(accumulate((len(deal.rows) for deal in deals), initial=0))
+        starts = self._starts(deals, from_rows, encoded)
+        store = TokenStore([(HeldShard(encoded), *starts)], encoder.examples.sequences_per_example)
         ledger = RowLedger(self.config, store, range(1))
         if counts:
-            self._bad_rows.check(HeldShard(encoded), lambda row, line: shard.place(rows[row], line))
+            self._bad_rows.check(HeldShard(encoded), partial(_place, deals, from_rows))
         examples = planner.usable(ledger)
         if counts:
             ledger.note_served(ledger.sequences(examples))
@@ -159,20 +175,38 @@ class DatasetReader:
         costs = self._mix.costs(plan, store.spans, planner.rows_made(ledger, plan)).astype(np.float64)
         if planner.config.interleaves:  # weights are shares of what is served
             costs *= self._selector.share_of_rows
-        due_times = self._mix.due_times(self._dataset.number, costs, self.state.spent)
-        chunk = Chunk(encoded, start, examples, due_times, float(costs.sum()))
+        due_times, spent = [], self.state.spent
+        # Deal by deal, so that the rounding, and with it the order, does not depend on how many make a chunk.
+        for own in np.split(costs, np.searchsorted(encoded.example_rows[examples], from_rows[1:-1])):
+            due_times.append(self._mix.due_times(self._dataset.number, own, spent))
+            spent += float(own.sum())
+        chunk = Chunk(encoded, starts, examples, np.concatenate(due_times), spent)
         chunk.keep(self._shelf)
         return chunk
 
-    def _start_of(self, shard: Shard, rows: range, encoded: EncodedShard) -> ShardStart:
-        """Counting the lines before a shard takes time, so it is done only if an error is about to name one."""
-        file, row = SourceFile(str(self.config.name), shard.source), shard.first_row and shard.first_row + rows.start
-        will_fail = self.config.overflow == "error" and (encoded.tokens.ids.lengths > self.config.max_length).any()
-        if shard.seek and not will_fail:
-            return ShardStart(file, 1, row, shard.seek[1], rows.step)
-        return ShardStart(file, shard.count_first_line(), row, 0, rows.step)
+    def _deals_of_a_chunk(self) -> Iterator[_Deal]:
+        """One, unless the dataset has many small files: tokenizing each by itself would cost more than its rows do."""
+        rows = size = 0
+        for deal in iter(self._deal, None):
+            yield deal
+            rows, size = rows + len(deal.rows), size + len(deal.shard.payload)
+            if len(self._dataset.parts) <= FEW_FILES or rows >= self._chunk_rows // 4 or size >= shards.SHARD_BYTES:
+                return
 
-    def _deal(self) -> tuple[Shard, range] | None:
+    def _starts(self, deals: list[_Deal], from_rows: list[int], encoded: EncodedShard) -> list[ShardStart]:
+        """Counting the lines before a shard takes time, so it is done only if an error is about to name one."""
+        will_fail = self.config.overflow == "error" and (encoded.tokens.ids.lengths > self.config.max_length).any()
+        starts = []
+        for (shard, rows), from_row in zip(deals, from_rows):
+            line, offset = (1, shard.seek[1]) if shard.seek and not will_fail else (shard.count_first_line(), 0)
+            file, row = (
+                SourceFile(str(self.config.name), shard.source),
+                shard.first_row and shard.first_row + rows.start,
+            )
+            starts.append(ShardStart(file, line, row, offset, rows.step, from_row))
+        return starts
+
+    def _deal(self) -> _Deal | None:
         """This lane's rows among the next rows of the open part whose turn it is."""
         cursor, lanes = self._cursor, self._lanes_in_group
         while True:
@@ -198,4 +232,9 @@ class DatasetReader:
             own = range(start + (self._lane.index // self._groups - cursor.dealt) % lanes, stop, lanes)
             cursor.dealt += stop - start
             if own:
-                return shard, own
+                return _Deal(shard, own)
+
+
+def _place(deals: list[_Deal], from_rows: list[int], row: int, line: int) -> str:
+    at = bisect_right(from_rows, row) - 1
+    return deals[at].shard.place(deals[at].rows[row - from_rows[at]], line)

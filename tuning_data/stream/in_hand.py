@@ -58,10 +58,10 @@ class Chunk:
     """Rows that were tokenized together, their usable examples, and when each of those is due in the mix."""
 
     encoded: EncodedShard
-    start: ShardStart
+    starts: list[ShardStart]
     examples: np.ndarray
     due_times: np.ndarray
-    cost: float
+    spent: float  # the cost in the mix of this chunk and all before it
     room: Room | None = None
     _shelved: list[Shelved] = field(default_factory=list)  # the values of its ids and of its extras
 

@@ -1,7 +1,8 @@
 """The one route from rows to tokens. The cache, streams, Ray and the `megatron` command all call `ShardEncoder`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -15,7 +16,7 @@ from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, Dropped
 from tuning_data.read.bad_rows import bad_row_entry
 from tuning_data.read.notes import Note
-from tuning_data.read.shards import Record, Shard
+from tuning_data.read.shards import Codec, Record, Shard
 from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, RowFlag
 from tuning_data.store.ragged import Ragged, offsets_of
@@ -40,16 +41,26 @@ class ShardEncoder:
     texts: TextEncoder | SentencePieceEncoder
 
     def encode(
-        self, shard: Shard, rows: slice = slice(None), wanted: Callable[[int], bool] | None = None
+        self, shards: Sequence[Shard], rows: Sequence[range] = (), wanted: Callable[[int], bool] | None = None
     ) -> EncodedShard:
-        """Encode the given rows, and of those only the ones whose key is `wanted`. Rows count from the first given."""
-        try:
-            return self._encode(shard, rows, wanted)
-        except RendererDisagrees:
-            return self._encode(shard, rows, wanted)
+        """Encode shards as one: all of them, or the given rows of each, and only rows whose key is `wanted`.
 
-    def _encode(self, shard: Shard, rows: slice, wanted: Callable[[int], bool] | None) -> EncodedShard:
-        raw_rows, encoder, sides = shard.rows[rows], self.examples, self.examples.sequences_per_example
+        Rows count from the first given, and lines from the first of their own shard.
+        """
+        raw_rows: list[tuple[int, Any]] = []
+        codecs: list[Codec] = []
+        for shard, own in zip_longest(shards, rows):
+            raw_rows += shard.rows[own.start : own.stop : own.step] if own else shard.rows
+            codecs += [shard.codec] * (len(raw_rows) - len(codecs))
+        try:
+            return self._encode(raw_rows, codecs, wanted)
+        except RendererDisagrees:
+            return self._encode(raw_rows, codecs, wanted)
+
+    def _encode(
+        self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: Callable[[int], bool] | None
+    ) -> EncodedShard:
+        read, encoder, sides = self.read, self.examples, self.examples.sequences_per_example
         keys, flags, counts = [0] * len(raw_rows), [0] * len(raw_rows), [0] * len(raw_rows)
         sequences: list[Text | Tokens] = []
         extras: dict[int, bytes] = {}
@@ -57,11 +68,10 @@ class ShardEncoder:
         bad_rows, bad_row_ends = bytearray(), [0]
         stamps: dict[str, Stamp | None] = {}
         notes: dict[str, list[int]] = {}
-        read, parse = self.read, shard.codec.parse
         encoder.start_shard()
         for row, (_, raw) in enumerate(raw_rows):
             try:
-                record, notes_of_reading = read(parse(raw))
+                record, notes_of_reading = read(codecs[row].parse(raw))
                 keys[row] = xxhash.xxh3_64_intdigest(_json(encoder.identity(record)))
                 if wanted and not wanted(keys[row]):
                     continue
@@ -76,7 +86,7 @@ class ShardEncoder:
                 rejections.setdefault(str(reason), []).append(row)
             except BadRow as error:
                 rejections.setdefault(BAD_ROW, []).append(row)
-                bad_rows += bad_row_entry(error, shard.codec, raw)
+                bad_rows += bad_row_entry(error, codecs[row], raw)
                 bad_row_ends.append(len(bad_rows))
             else:
                 sequences += examples.sequences
