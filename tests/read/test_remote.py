@@ -1,28 +1,29 @@
 """URLs and the Hub, against a server on loopback."""
 
+import email.utils
 import gzip
-import hashlib
 import io
 import json
-import threading
+import random
+import time
 import zipfile
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import fsspec
 import numpy as np
 import pytest
+import tenacity
 
 from tests.processes import ENVIRONMENT, python
 from tests.samples import first_ids, numbered
+from tests.servers import FileServer
 from tuning_data import DataError
 
 CONTENT = "".join(json.dumps(row) + "\n" for row in numbered(400, 20)).encode()
 with zipfile.ZipFile(ZIPPED := io.BytesIO(), "w") as archive:
     archive.writestr("a.jsonl", CONTENT)
 WEB_FILES = {"/a.jsonl": CONTENT, "/a.jsonl.gz": gzip.compress(CONTENT), "/a.jsonl.zip": ZIPPED.getvalue()}
-COMMIT = "a" * 40
 CARD = """\
 ---
 configs:
@@ -42,53 +43,26 @@ HUB_FILES = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_HEAD(self):
-        self.answer(with_body=False)
-
-    def do_GET(self):
-        self.answer(with_body=True)
-
-    def do_POST(self):
-        self.answer(with_body=True)
-
-    def answer(self, with_body):
-        path = unquote(urlsplit(self.path).path)
-        is_hub = "/datasets/" in path
-        body = self.hub(path) if is_hub else WEB_FILES.get(path)
-        if is_hub and self.headers["Authorization"] != "Bearer secret":
-            body = None
-        self.send_response(404 if body is None else 200)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
-        self.send_header("Content-Length", str(len(body or b"")))
-        self.end_headers()
-        if with_body and body:
-            self.server.gets += 1
-            self.wfile.write(body[: len(body) * 3 // 4] if self.server.gets in self.server.breaks else body)
-
-    def hub(self, path):
-        if "/resolve/" in path:
-            return HUB_FILES.get(path.split("/", 6)[-1])
-        files = [{"type": "file", "path": name, "size": len(body), "oid": COMMIT} for name, body in HUB_FILES.items()]
-        if "/tree/" in path:
-            return json.dumps(files).encode() if path.rstrip("/").count("/") == 6 else None
-        info = {"id": "team/set", "sha": COMMIT, "siblings": [{"rfilename": name} for name in HUB_FILES]}
-        return json.dumps([] if "paths-info" in path else info).encode()
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that would have been waited before each new try."""
+    seconds, begin = [], tenacity.Retrying.__init__
+    monkeypatch.setattr(tenacity.Retrying, "__init__", lambda self, **rules: begin(self, seconds.append, **rules))
+    return seconds
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr("tuning_data.read.retries.RETRY_SECONDS", (0, 0))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.gets, server.breaks, server.url = 0, (), f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+def server(waits):
+    with FileServer(WEB_FILES) as server:
+        server.commit(HUB_FILES)
         yield server
-        server.shutdown()
+
+
+def padded(first):
+    """A megabyte that does not compress away, so that it arrives in many reads."""
+    rng = random.Random(first)
+    rows = (row | {"id": rng.randbytes(1250).hex()} for row in numbered(400, first=first))
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -103,23 +77,101 @@ def test_other_file_systems(make):
         assert len(make(url).train_dataset) == 400
 
 
-def test_a_stream_that_breaks_off_goes_on_where_it_was(make, server, small_shards, caplog):
-    data = make(f"{server.url}/a.jsonl", streaming=True, buffer_size=16).prepare()
-    server.breaks = {server.gets + 1, server.gets + 2}
-    assert sorted(first_ids(data.train_dataset)) == list(range(100, 500))
-    assert "trying again" in caplog.text
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("has_ranges", [False, True])
+@pytest.mark.parametrize("name", ["b.jsonl", "b.jsonl.gz"])
+def test_a_download_that_keeps_dropping_ends_since_it_makes_progress(make, server, waits, name, has_ranges, streaming):
+    server.files[f"/{name}"] = gzip.compress(padded(100)) if name.endswith("gz") else padded(100)
+    server.has_ranges = has_ranges
+    server.before_body = lambda start: 100_000 * (1 if has_ranges else server.gets)
+    data = make(f"{server.url}/{name}", streaming=streaming)
+    assert sorted(first_ids(data.train_dataset)) == list(range(100, 500)) and len(waits) > 1
 
 
-def test_a_url_that_keeps_failing_is_reported(make, server):
+def test_a_url_that_makes_no_progress_is_reported(make, server, waits, caplog):
     data = make(f"{server.url}/a.jsonl?signature=hidden", streaming=True).prepare()
-    server.breaks = range(1000)
+    server.before_body = lambda start: 0
     with pytest.raises(DataError, match=r"Cannot read http://127\.0\.0\.1:\d+/a\.jsonl: "):
         list(data.train_dataset)
-    with pytest.raises(DataError, match="Cannot read"):
-        make(f"{server.url}/missing.jsonl").prepare()
+    assert waits == [0.5, 1, 2, 4] and "trying again in 0.5 s" in caplog.text
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("status", [404, 403])
+def test_a_refusal_is_final(make, server, waits, name, status, streaming):
+    server.files[f"/{name}"], server.before_body = CONTENT, lambda start: (status, {})
+    with pytest.raises(DataError, match=f"Cannot read .*{name}: .*answered {status}") as error:
+        make(f"{server.url}/{name}?signature=hidden", streaming=streaming).prepare()
+    assert server.gets == 1 and not waits and "hidden" not in str(error.value)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_retry_after_is_honoured(make, server, waits, status):
+    asked = iter(["7", email.utils.formatdate(time.time() + 100, usegmt=True), "soon"])
+    server.before_body = lambda start: next(((status, {"Retry-After": value}) for value in asked), None)
+    assert len(make(f"{server.url}/a.jsonl").train_dataset) == 400
+    assert waits == [7, pytest.approx(100, abs=30), 2]
+    server.before_body = lambda start: (status, {"Retry-After": "86400"})
+    with pytest.raises(DataError, match=f"answered {status}, and asked to wait 86400 s"):
+        make(f"{server.url}/a.jsonl").prepare()
+
+
+@pytest.mark.parametrize("has_ranges", [False, True])
+@pytest.mark.parametrize(
+    ("header", "other"),
+    [
+        ("ETag", lambda old: old[:600_000] + padded(500)[600_000:]),
+        ("Last-Modified", lambda old: old[:600_000] + padded(500)[600_000:]),
+        (None, lambda old: old + old),
+        (None, lambda old: old[:9000]),
+        (None, lambda old: padded(500)),
+    ],
+)
+def test_a_url_that_changes_between_tries_is_not_spliced(make, server, small_shards, has_ranges, header, other):
+    server.files["/b.jsonl"], server.has_ranges = padded(100), has_ranges
+    server.headers = {"Content-Length", header} - {None}
+    data, served = make(f"{server.url}/b.jsonl", streaming=True, buffer_size=8).prepare(), []
+
+    def dropping(start):
+        server.files["/b.jsonl"], server.before_body = other(padded(100)), lambda start: None
+        return 500_000
+
+    server.before_body = dropping
+    with pytest.raises(DataError, match="b.jsonl changed while it was being read"):
+        for row in data.train_dataset:
+            served.append(row)
+    assert served and max(first_ids(served)) < 500
+
+
+def test_a_response_without_a_length_that_ends_early_is_no_new_start(make, server):
+    server.files["/b.jsonl"], server.has_ranges, faults = padded(100), False, iter([None, 500_000, 9000])
+
+    def dropping(start):
+        server.headers = {"Content-Length"} if server.gets == 2 else set()
+        return next(faults, None)
+
+    server.before_body = dropping
+    assert first_ids(make(f"{server.url}/b.jsonl").train_dataset) == list(range(100, 500))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_a_file_in_a_bucket_that_is_replaced_is_not_spliced(make, small_shards, name):
+    def put(first):
+        fsspec.filesystem("memory").pipe(f"/changing/{name}", (gzip.compress if "gz" in name else bytes)(padded(first)))
+
+    put(100)
+    rows = iter(make(f"memory://changing/{name}", streaming=True, buffer_size=8).train_dataset)
+    served = list(islice(rows, 20))
+    put(500)
+    with pytest.raises(DataError, match=f"changing/{name} changed while"):
+        for row in rows:
+            served.append(row)
+    assert max(first_ids(served)) < 500
 
 
 HUB_SCRIPT = """
+import os
 from tuning_data import DataError, DatasetConfig
 from tuning_data.read.sources import Source
 
@@ -131,6 +183,12 @@ def texts(download, **keys):
     except DataError as error:
         return str(error)
 
+if os.environ.get("HF_HUB_OFFLINE") == "1":
+    assert texts(True) == texts(False) == texts(True, token=None) == ["007", "2024-01-01"], texts(True)
+    assert texts(True, split="dev[:1]") == ["007"], texts(True, split="dev[:1]")
+    assert "has not been downloaded" in texts(True, subset="first", split="train")
+    raise SystemExit
+
 assert texts(True) == texts(False) == texts(True, revision="a" * 40) == ["007", "2024-01-01"], texts(True)
 (part,) = Source.find(DatasetConfig(path="team/set", token="secret", subset="second", split="dev")).parts()
 assert part.source.startswith("hf://datasets/team/set"), part.source  # and not the copy's place on this machine
@@ -141,9 +199,55 @@ assert "token" in texts(True, path="team/other", token="wrong")
 """
 
 
-def test_hub_datasets_arrive_as_written(server, tmp_path):
-    variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-    result = python("-c", HUB_SCRIPT, env=ENVIRONMENT | variables)
+def test_hub_datasets_arrive_as_written_and_then_open_offline(server, tmp_path):
+    for offline in "01":
+        result = python("-c", HUB_SCRIPT, env=ENVIRONMENT | server.variables(tmp_path) | {"HF_HUB_OFFLINE": offline})
+        assert result.returncode == 0, result.stderr[-3000:]
+        server.commits.clear()
+
+
+HUB_STREAMS = """
+import gzip, io, os, pickle, sys
+import pyarrow.json, pyarrow.parquet
+from tests.servers import FileServer
+
+server = FileServer()
+os.environ.update(server.variables("home"), HF_TOKEN="secret")
+from transformers import AutoTokenizer
+from tuning_data import DataModule
+from tuning_data.read import retries, shards
+
+tokenizer, shards.SHARD_BYTES, retries.RETRY_SECONDS = AutoTokenizer.from_pretrained("tokenizer"), 400_000, (0,) * 4
+old, new = (open(name, "rb").read() for name in ("old", "new"))
+pyarrow.parquet.write_table(pyarrow.json.read_json("old"), table := io.BytesIO(), row_group_size=100)
+files = {"a.jsonl": old, "a.jsonl.gz": gzip.compress(old), "a.parquet": table.getvalue(), "b.jsonl": old}
+server.commit(files)
+
+def stream(entry):
+    return DataModule({"datasets": [entry], "streaming": True, "buffer_size": 16}, tokenizer).prepare()
+
+def check(dataset):
+    assert sorted(row["input_ids"][0] for row in dataset) == list(range(100, 500))
+
+for name, content in files.items():
+    server.bytes_sent = 0
+    data = stream({"path": "team/set", "data_files": name})
+    check(pickle.loads(pickle.dumps(data.train_dataset)))
+    assert 1 <= server.bytes_sent / len(content) <= 1.1, (name, server.bytes_sent / len(content))
+
+streams = [stream({"path": "team/set", "data_files": "b.jsonl"}), stream("hf://datasets/team/set/b.jsonl")]
+server.commit(files | {"b.jsonl": new})
+for data, has_ranges, most in zip(streams, (False, True), (None, 100_000)):
+    server.has_ranges, server.before_body = has_ranges, lambda start: most
+    check(data.train_dataset)
+"""
+
+
+def test_a_stream_from_the_hub_downloads_each_byte_once_and_holds_to_its_commit(gpt2):
+    gpt2.save_pretrained("tokenizer")
+    for name, first in (("old", 100), ("new", 500)):
+        Path(name).write_bytes(padded(first))
+    result = python("-c", HUB_STREAMS)
     assert result.returncode == 0, result.stderr[-3000:]
 
 
@@ -170,7 +274,7 @@ assert DataModule(keys, AutoTokenizer.from_pretrained("tokenizer")).report.datas
 
 def test_the_megatron_command_and_a_registry_read_from_the_hub(server, tmp_path, gpt2):
     gpt2.save_pretrained("tokenizer")
-    variables = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    variables = server.variables(tmp_path)
     result = python("-c", HUB_COMMANDS, env=ENVIRONMENT | variables | {"HF_TOKEN": "secret"})
     assert result.returncode == 0, result.stderr[-3000:]
     expected = [index for text in ("007", "2024-01-01") for index in gpt2(text)["input_ids"]]
