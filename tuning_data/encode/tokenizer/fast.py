@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tuning_data.encode.tokenizer.pieces import FastBlock, PieceEncoder, ReferenceBlock
+from tuning_data.store.block import TokenBlock
 from tuning_data.store.ragged import Ragged, offsets_of
 
 logger = logging.getLogger(__name__)
@@ -33,6 +35,14 @@ _PROBES = (
     "a" * 300 + " " * 70 + "=" * 130,
 )
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Refused(ValueError):
+    """For a backend that knows which texts it cannot encode, which saves searching for them. Those have no ids."""
+
+    def __init__(self, reason: str, ids: Ragged, refused: np.ndarray) -> None:
+        super().__init__(reason)
+        self.ids, self.refused = ids, refused
 
 
 def from_fastokens(tokenizer_json: str) -> Backend:
@@ -60,12 +70,19 @@ def from_gigatoken(source: str | Path) -> Backend:
     def encode(texts: list[str]) -> Ragged:
         # Its batch call returns an Awkward array, whose import takes longer than encoding 50 MB.
         lists = list(map(encode_one, texts))
-        ids = np.concatenate(lists).view(np.int32)
-        if first_stand_in and ids.max(initial=0) >= first_stand_in:
-            raise ValueError("a text has a byte that the vocabulary lacks")
-        return Ragged(ids, offsets_of(list(map(len, lists))))
+        ids = _end_to_end(lists)
+        if first_stand_in and ids.values.max(initial=0) >= first_stand_in:
+            refused = np.zeros(len(texts), bool)
+            refused[np.searchsorted(ids.offsets, np.flatnonzero(ids.values >= first_stand_in), "right") - 1] = True
+            others = _end_to_end([own[:0] if is_refused else own for own, is_refused in zip(lists, refused)])
+            raise Refused("a text has a byte that the vocabulary lacks", others, refused)
+        return ids
 
     return encode
+
+
+def _end_to_end(lists: list[np.ndarray]) -> Ragged:
+    return Ragged(np.concatenate(lists).view(np.int32), offsets_of(list(map(len, lists))))
 
 
 def _with_every_byte(tokenizer_json: str) -> tuple[str | bytes, int | None]:
@@ -92,6 +109,7 @@ class CheckedEncoder:
     ) -> None:
         self._loaders, self._reference = loaders, reference
         self._special_texts = [*special_texts[:8], *special_texts[-4:]]
+        self._longest_special = max(map(len, special_texts), default=0)
         self._chars_seen = 0
 
     def load(self) -> bool:
@@ -101,9 +119,16 @@ class CheckedEncoder:
 
     def __call__(self, texts: list[str]) -> Ragged:
         """The ids, from the reference where need be."""
-        ids, refused = self.fast(texts)
-        redone = np.flatnonzero(refused)
-        return ids.replaced(redone, self._reference([texts[row] for row in redone]))
+
+        def fast(texts: list[str], no_spans: Ragged) -> tuple[TokenBlock, np.ndarray]:
+            ids, refused = self.fast(texts)
+            return TokenBlock(ids, no_spans), refused
+
+        encode = self.in_pieces(fast, lambda texts, no_spans: TokenBlock(self._reference(texts), no_spans))
+        return encode(texts, Ragged(np.zeros((0, 2), np.int32), np.zeros(len(texts) + 1, np.int64))).ids
+
+    def in_pieces(self, fast: FastBlock, reference: ReferenceBlock) -> PieceEncoder:
+        return PieceEncoder(self.fast, fast, reference, self._longest_special)
 
     def fast(self, texts: list[str]) -> tuple[Ragged, np.ndarray]:
         """The ids, and the texts that are left to the reference."""
@@ -142,6 +167,8 @@ def _encode_what_it_can(backend: Backend, texts: list[str]) -> tuple[Ragged, np.
     """The ids, and which texts the encoder refused. Those have no ids."""
     try:
         return backend(texts), np.zeros(len(texts), bool)
+    except Refused as error:
+        return error.ids, error.refused
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException:

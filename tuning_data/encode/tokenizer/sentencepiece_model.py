@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, from_gigatoken
+import numpy as np
+
+from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, Refused, from_gigatoken
 from tuning_data.encode.tokenizer.texts import Text, Tokens, whole_or_nothing
 from tuning_data.errors import ConfigError
 from tuning_data.store.block import TokenBlock
@@ -41,8 +43,10 @@ class SentencePieceEncoder:
         fast, typed = from_gigatoken(self._model), re.compile("|".join(map(re.escape, self._reserved)))
 
         def encode(texts: list[str]) -> Ragged:
-            if any(map(typed.search, texts)):
-                raise ValueError("SentencePiece reads a typed control piece as text")
-            return fast(texts)
+            refused = np.array([typed.search(text) is not None for text in texts])
+            ids = fast(["" if is_refused else text for text, is_refused in zip(texts, refused)])
+            if refused.any():
+                raise Refused("SentencePiece reads a typed control piece as text", ids, refused)
+            return ids
 
         return encode

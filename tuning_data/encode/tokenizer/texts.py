@@ -92,13 +92,15 @@ class TextEncoder:
         char_spans = spans_of([(0, len(item.text)) if item.spans is None else item.spans for item in items])
         if self._by_word:  # its tokens leave out white space, so their lengths give no positions
             return self.reference.block(texts, char_spans)
-        ids, for_reference = self.ids.fast(texts)
-        if for_reference.all():
-            return self.reference.block(texts, char_spans)
+        return self.ids.in_pieces(self._fast_block, self.reference.block)(texts, char_spans)
+
+    def _fast_block(self, texts: list[str], char_spans: Ragged) -> tuple[TokenBlock, np.ndarray]:
+        """Also gives the texts that are left to the reference, whose spans mean nothing."""
+        ids, refused = self.ids.fast(texts)
+        if refused.all():
+            return TokenBlock(ids, char_spans), refused
         spans, is_certain = self._byte_offsets.token_spans(texts, char_spans, ids)
-        redone = np.flatnonzero(for_reference | ~is_certain)
-        slow = self.reference.block([texts[row] for row in redone], char_spans.take(redone))
-        return TokenBlock(ids, spans).replaced(redone, slow)
+        return TokenBlock(ids, spans), refused | ~is_certain
 
     def _as_sides(self, items: list[Text]) -> TokenBlock:
         is_target = np.array([item.side == "target" for item in items])
