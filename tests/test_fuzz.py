@@ -267,7 +267,8 @@ def test_a_position_that_is_not_json_is_refused(make):
         loader.load_state_dict(position)
 
 
-def test_megatron_indexes():
+def test_megatron_indexes(monkeypatch):
+    monkeypatch.setattr("tuning_data.store.stamps._TICK_SECONDS", 0)  # or each fresh file is waited for
     with writer("a", dtype_for(9)) as appender:
         appender.add(Ragged.of([[1, 2], [3], [4, 5, 6]]))
     original, rng, opened = Path("a.idx").read_bytes(), random.Random(0), 0

@@ -1,13 +1,19 @@
+import os
+import pickle
+import shutil
+import sys
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.megatron_core import write_with_megatron
+from tests.processes import python
 from tests.samples import documents, first_ids
 from tuning_data import DataError
-from tuning_data.store.megatron import Index, MappedShard
+from tuning_data.store.megatron import Index, MappedShard, merge, read_pair
 
 
 def test_pointers_do_not_overflow():
@@ -24,11 +30,117 @@ def test_we_read_megatrons_files(make, dtype, streaming):
     assert sorted(ids for ids, _ in documents(rows)) == [[5, 6, 7, 2], [8, 9, 2]]
 
 
-def test_indexed_data_serves_from_the_bin_itself(make):
+def write_sparse(documents, tokens, ids=()):
+    """Zeros that take no room, but for the `(position, id)` pairs."""
+    with open("a.idx", "wb") as index, open("a.bin", "wb") as file:
+        Index(np.dtype("<u2"), np.full(documents, tokens, np.int32), np.arange(documents + 1)).write(index)
+        file.truncate(2 * documents * tokens)
+        for position, value in ids:
+            file.seek(2 * position)
+            file.write(np.uint16(value).tobytes())
+    return "a"
+
+
+def mappings():
+    return sum(each.path == str(Path("a.bin").resolve()) for each in psutil.Process().memory_maps(grouped=False))
+
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+
+
+@needs_linux
+def test_indexed_data_serves_from_one_mapping_of_a_very_large_bin(make):
+    prefix = write_sparse(2**13, 2**24, [(0, 5), (2**37 - 2**24, 7)])  # 256 GiB
+    entries = [{"path": prefix, "name": name} for name in "ab"]
+    rows = make(datasets=entries, stage="pt", packing=False, max_length=2**24).train_dataset
+    assert len(rows) == 2**14 and mappings() == 1 and not list(Path("cache").rglob("*.shard"))
+    assert pickle.loads(pickle.dumps(rows)).with_format("arrow")[2**13 - 1]["input_ids"][0][0].as_py() == 7
+    assert mappings() == 1
+
+
+SPAWNED = """
+import pickle, psutil
+opened = [shard.open() for shard in pickle.load(open("shards", "rb"))]
+print(sum(each.path.endswith("/a.bin") for each in psutil.Process().memory_maps(grouped=False)))
+"""
+
+
+@needs_linux
+def test_another_process_maps_the_bin_once_if_it_is_the_same():
+    shards = MappedShard.all_of(write_sparse(64, 2**26))
+    opened = [shard.open() for shard in shards]
+    Path("shards").write_bytes(pickle.dumps(shards))
+    assert len(opened) == 64 and Path("shards").stat().st_size < 10_000 and python("-c", SPAWNED).stdout == "1\n"
+    replace("a.bin", b"")
+    assert "DataError: a.bin changed while" in python("-c", SPAWNED).stderr
+
+
+@needs_linux
+def test_a_stream_maps_nothing(make):
+    rows = iter(make(write_sparse(2**17, 2**14), stage="pt", streaming=True, buffer_size=2).train_dataset)
+    assert next(rows)["input_ids"] and mappings() == 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ids", "expected"),
+    [
+        (0, [], (0, 0)),
+        (2, [(0, 9), (1, 4)], (4, 9)),
+        (2**30, [], (0, 0)),
+        (2**30, [(2**29 + 1, 9), (2**29 + 2**18 + 3, 11)], (0, 11)),
+        (2**30 + 1, [(0, 3), (2**30, 12)], (0, 12)),
+    ],
+)
+def test_the_range_of_ids_counts_holes_as_zeros(tokens, ids, expected):
+    assert read_pair(write_sparse(1, tokens, ids))[0].id_range() == expected
+
+
+def replace(name, content=None):
+    Path("new").write_bytes(Path(name).read_bytes() if content is None else content)
+    Path("new").replace(name)
+
+
+def rewrite(name):
+    """Keeps the size and the time of modification."""
+    before = Path(name).stat()
+    with open(name, "r+b") as file:
+        file.write(b"\7")
+    os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("change", [replace, rewrite, lambda name: os.truncate(name, 0), os.remove])
+@pytest.mark.parametrize("name", ["a.bin", "a.idx"])
+def test_a_pair_that_changes_while_it_is_in_use_is_an_error(make, llama2, small_shards, name, change):
+    prefix = write_with_megatron("a", [[[5] * 512]] * 200)
+    indexed = make(prefix, llama2, stage="pt").train_dataset
+    stream = iter(make(prefix, llama2, stage="pt", streaming=True, buffer_size=2).train_dataset)
+    unopened, sent = MappedShard.all_of(prefix)[0], pickle.dumps(indexed)
+    assert indexed[0]["input_ids"] and next(stream)["input_ids"]
+    change(name)
+    uses = (
+        lambda: indexed[1],
+        lambda: list(stream),
+        lambda: pickle.loads(sent)[0],
+        lambda: unopened.open().tokens.ids,
+    )
+    for use in (*uses, unopened.file.id_range):
+        with pytest.raises(DataError, match=f"^{name} (changed|was removed) while it was being read"):
+            use()
+
+
+def test_a_pair_that_changes_while_it_is_merged_leaves_nothing(monkeypatch):
+    prefixes, copy = [write_with_megatron(name, [[[5, 6]]]) for name in "ab"], shutil.copyfileobj
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *files: rewrite("a.bin") or copy(*files))
+    with pytest.raises(DataError, match=r"a\.bin changed"):
+        merge(prefixes, "both")
+    assert not list(Path().glob("*both*"))
+
+
+def test_rows_are_served_after_a_change_of_folder_or_of_mode(make, monkeypatch):
     rows = make(write_with_megatron("a", [[[5, 6, 7]]]), stage="pt").train_dataset
-    with open("a.bin", "r+b") as file:  # a copy, in memory or in the cache, would not show this
-        file.write(np.uint16(9).tobytes())
-    assert rows[0]["input_ids"] == [9, 6, 7]
+    Path("a.bin").chmod(0o400)
+    monkeypatch.chdir("cache")
+    assert rows[0]["input_ids"] == [5, 6, 7]
 
 
 def test_a_stream_copies_only_the_parts_that_it_has_open(make, small_shards, monkeypatch):

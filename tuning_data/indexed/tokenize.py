@@ -31,7 +31,7 @@ from tuning_data.read.sources import Source
 from tuning_data.report import DatasetReport
 from tuning_data.store.cache import CACHE_VERSION, ShardCache, deserialize, note_use, read_shard, serialize
 from tuning_data.store.file_index import FileIndex
-from tuning_data.store.megatron import MappedShard
+from tuning_data.store.megatron import MappedShard, check_vocabulary
 from tuning_data.store.origins import ShardStart, SourceFile, place_among
 from tuning_data.store.stamps import are_unchanged
 from tuning_data.store.token_store import CachedShard, HeldShard, PlacedShard, TokenStore
@@ -134,8 +134,10 @@ class _DatasetShards:
         self.index.save()
 
     def add_megatron(self, prefix: str, vocabulary_size: int, *, by_content: bool) -> None:
-        for mapped in MappedShard.all_of(prefix, by_content=by_content):
-            mapped.check(vocabulary_size)
+        shards = MappedShard.all_of(prefix, by_content=by_content)
+        if shards:
+            check_vocabulary(prefix, shards[0].file.id_range(), vocabulary_size)
+        for mapped in shards:
             self.shards.append((mapped, ShardStart(SourceFile(self.name, prefix), row=mapped.first_document + 1)))
 
 

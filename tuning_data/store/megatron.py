@@ -1,15 +1,18 @@
 """Megatron's indexed datasets: ids end to end in `<prefix>.bin`, and their index in `<prefix>.idx`."""
 
+import errno
 import os
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from io import BufferedReader
 from itertools import pairwise
 from pathlib import Path
 from typing import IO
+from weakref import WeakValueDictionary
 
 import numpy as np
 import xxhash
@@ -18,10 +21,12 @@ from tuning_data.errors import DataError
 from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock, whole_spans
 from tuning_data.store.disk import map_file, scratch_beside, writing
 from tuning_data.store.ragged import Ragged, offsets_of
+from tuning_data.store.stamps import Stamp
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of the ids, sequences, documents + 1
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_BLOCK_IDS = 1 << 18  # few enough to stay in the processor's cache
 
 
 def pair(prefix: str) -> tuple[Path, Path]:
@@ -47,16 +52,14 @@ class Index:
     documents: np.ndarray  # their boundaries, as numbers of sequences
 
     @classmethod
-    def read(cls, prefix: str) -> "Index":
+    def read(cls, prefix: str, size: int) -> "Index":
+        """`size` is that of the `.bin`."""
         tokens_file, index_file = pair(prefix)
 
         def fault(what: str) -> DataError:
             return DataError(f"{index_file} {what}. Copy or write both files of the pair again.")
 
-        try:
-            content, size = map_file(index_file), tokens_file.stat().st_size
-        except OSError as error:
-            raise DataError(f"{prefix} needs both its .bin and its .idx: {error}.") from None
+        content = map_file(index_file)
         if len(content) < _HEADER.size or content[: len(_MAGIC)] != _MAGIC:
             raise fault("is not a Megatron index, or is truncated")
         _, version, code, sequences, boundaries = _HEADER.unpack_from(content)
@@ -101,38 +104,128 @@ class Index:
             file.write(np.ascontiguousarray(values, name).data)
 
 
+@dataclass(frozen=True)
+class TokenFile:
+    """A `.bin` as it was when its index was read. Whatever reads it fails once either file has changed."""
+
+    prefix: str = field(compare=False)
+    location: str  # the absolute prefix, since the working folder may change
+    dtype: np.dtype
+    stamp: Stamp
+    index_stamp: Stamp
+
+    def check_unchanged(self) -> None:
+        self.stamp.check(f"{self.location}.bin", f"{self.prefix}.bin")
+        self.index_stamp.check(f"{self.location}.idx", f"{self.prefix}.idx")
+
+    @contextmanager
+    def reading(self) -> Iterator[BufferedReader]:
+        self.check_unchanged()
+        try:
+            with pair(self.location)[0].open("rb") as file:
+                yield file
+        finally:
+            self.check_unchanged()
+
+    def mapped(self) -> np.ndarray:
+        """All ids. A process has one mapping, however many shards and datasets use it, for as long as any does."""
+        if (ids := _mappings.get(self)) is None:
+            with self.reading():
+                ids = _mappings[self] = np.frombuffer(map_file(pair(self.location)[0]), self.dtype)
+        return ids
+
+    def id_range(self) -> tuple[int, int]:
+        """The smallest and the largest id, or zeros if there is none. It reads the file once, in flat memory."""
+        block, extremes, position = np.empty(_BLOCK_IDS, self.dtype), set(), 0
+        with self.reading() as file:
+            while position < self.stamp.size:
+                start = _next_data(file, position, self.stamp.size)
+                if start > position:
+                    extremes.add(0)
+                file.seek(start)
+                if len(ids := block[: file.readinto(block.data) // block.itemsize]):
+                    extremes |= {int(ids.min()), int(ids.max())}
+                position = start + block.nbytes
+        return min(extremes, default=0), max(extremes, default=0)
+
+
+_mappings: WeakValueDictionary[TokenFile, np.ndarray] = WeakValueDictionary()
+
+
+def read_pair(prefix: str) -> tuple[TokenFile, Index]:
+    """The index's arrays are mapped: once done with them, check that the files are unchanged."""
+    try:
+        stamp, index_stamp = map(Stamp.of, pair(prefix))
+        index = Index.read(prefix, stamp.size)
+    except OSError as error:
+        raise DataError(f"{prefix} needs both its .bin and its .idx: {error}.") from None
+    return TokenFile(
+        prefix, str(pair(prefix)[0].absolute()).removesuffix(".bin"), index.dtype, stamp, index_stamp
+    ), index
+
+
+def _next_data(file: BufferedReader, position: int, size: int) -> int:
+    """Past the hole of a sparse file that `position` is in, which holds only zeros."""
+    try:
+        return file.seek(position, getattr(os, "SEEK_DATA", os.SEEK_SET))
+    except OSError as error:
+        return size if error.errno == errno.ENXIO else position
+
+
+def check_vocabulary(prefix: str, id_range: tuple[int, int], vocabulary_size: int) -> None:
+    for extreme in reversed(id_range):
+        if not 0 <= extreme < vocabulary_size:
+            raise DataError(
+                f"{prefix}.bin holds the id {extreme}, beyond the tokenizer's vocabulary of {vocabulary_size}. "
+                "Use the tokenizer that wrote it."
+            )
+
+
+class _MappedBlock(TokenBlock):
+    """Looks at the file whenever its ids are asked for. To touch a mapping past the file's end kills the process."""
+
+    _file: TokenFile
+    _ids: Ragged
+
+    def __init__(self, file: TokenFile, ids: Ragged) -> None:
+        vars(self).update(_file=file, _ids=ids, spans=whole_spans(ids.lengths))  # as the base class is frozen
+
+    @property
+    def ids(self) -> Ragged:
+        self._file.check_unchanged()
+        return self._ids
+
+
 @dataclass(frozen=True, eq=False)
 class MappedShard:
-    """Documents of a `.bin`, mapped and never copied. Keys are hashed only `by_content`, as that reads every token."""
+    """A run of a `.bin`'s documents. Keys are hashed only `by_content`, as that reads every token."""
 
-    prefix: str
-    dtype: np.dtype
+    file: TokenFile
     edges: np.ndarray
     first_document: int
     by_content: bool
 
     @classmethod
     def all_of(cls, prefix: str, *, tokens: int = 1 << 26, by_content: bool = False) -> list["MappedShard"]:
-        index = Index.read(prefix)
+        file, index = read_pair(prefix)
         edges = index.edges[index.documents]
+        file.check_unchanged()
         if (np.diff(edges) >= 2**31).any():
             raise DataError(f"{prefix} has a document of over 2 billion tokens. Write it as several.")
         cuts = sorted({0, *np.searchsorted(edges, range(0, int(edges[-1]), tokens)).tolist(), len(edges) - 1})
-        return [cls(prefix, index.dtype, edges[first : last + 1], first, by_content) for first, last in pairwise(cuts)]
+        return [cls(file, edges[first : last + 1], first, by_content) for first, last in pairwise(cuts)]
+
+    @property
+    def prefix(self) -> str:
+        return self.file.prefix
 
     def ids(self) -> Ragged:
-        values = np.frombuffer(map_file(pair(self.prefix)[0]), self.dtype)
-        return Ragged(values[self.edges[0] : self.edges[-1]], self.edges - self.edges[0])
-
-    def check(self, vocabulary_size: int) -> None:
-        values = self.ids().values
-        for extreme in (values.max(), values.min()) if len(values) else ():
-            if not 0 <= int(extreme) < vocabulary_size:
-                raise DataError(
-                    f"{self.prefix}.bin holds the id {extreme}, "
-                    f"beyond the tokenizer's vocabulary of {vocabulary_size}. "
-                    "Use the tokenizer that wrote it."
-                )
+        """A copy, which no later change to the file can reach. `open` copies nothing."""
+        values = np.empty(self.edges[-1] - self.edges[0], self.file.dtype)
+        with self.file.reading() as file:
+            file.seek(int(self.edges[0]) * values.itemsize)
+            file.readinto(values.data)
+        return Ragged(values, self.edges - self.edges[0])
 
     @cached_property
     def _keys(self) -> np.ndarray:
@@ -142,12 +235,12 @@ class MappedShard:
         return np.array([xxhash.xxh3_64_intdigest(ids[row].astype("<i4").data) for row in range(len(ids))], np.uint64)
 
     def open(self) -> EncodedShard:
-        ids = self.ids()
+        ids = Ragged(self.file.mapped()[self.edges[0] : self.edges[-1]], self.edges - self.edges[0])
         count = len(ids)
         no_extras = Ragged(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
         lines, flags = np.zeros(count, np.int32), np.full(count, RowFlag.DOCUMENT, RowFlag.DTYPE)
         return EncodedShard(
-            TokenBlock(ids, whole_spans(ids.lengths)),
+            _MappedBlock(self.file, ids),
             np.arange(count, dtype=np.int32),
             no_extras,
             lines,
@@ -194,17 +287,17 @@ def writer(prefix: str, dtype: np.dtype) -> Iterator[Writer]:
 
 
 def merge(prefixes: Sequence[str], output_prefix: str) -> None:
-    indexes = [Index.read(prefix) for prefix in prefixes]
+    files, indexes = zip(*map(read_pair, prefixes))
     if len(dtypes := {index.dtype.name for index in indexes}) > 1:
         raise DataError(
             f"The pairs hold different types of id ({', '.join(sorted(dtypes))}), so different tokenizers wrote them."
         )
     with writer(output_prefix, indexes[0].dtype) as merged:
-        for prefix, index in zip(prefixes, indexes):
-            with pair(prefix)[0].open("rb") as tokens_file:
+        for file, index in zip(files, indexes):
+            with file.reading() as tokens_file:
+                merged.lengths.append(index.lengths.copy())
+                merged.sequences_per_document.append(np.diff(index.documents))
                 shutil.copyfileobj(tokens_file, merged.file)
-            merged.lengths.append(index.lengths)
-            merged.sequences_per_document.append(np.diff(index.documents))
 
 
 def dtype_for(largest_id: int) -> np.dtype:
