@@ -36,6 +36,7 @@ ALLOWED = {
     "adapters/iterable_dataset.py": {"_BaseExamplesIterable"},
     "adapters/models.py": {"_attn_implementation"},
     "encode/chat/template_watcher.py": {"_compile_jinja_template"},
+    "indexed/workers.py": {"_processes", "_result_queue", "_writer"},  # `tests/indexed/test_stopping.py` uses them
     "read/scripts.py": {"_split_generators", "_generate_examples"},  # what a dataset script is written to have
 }
 PUBLIC_IN_PYTHON = {"_replace", "_exit"}

@@ -95,6 +95,11 @@ def import_modules(names: list[str] | None) -> list[ModuleType]:
             modules.append(importlib.import_module(Path(name).stem if is_file else name))
         except ModuleNotFoundError as error:
             raise ConfigError(f"--import {name}: {error}.") from None
+        except SystemExit as stop:
+            raise ConfigError(
+                f"--import {name}: it called sys.exit({stop.code!r}). "
+                'Put what it does as a script under `if __name__ == "__main__":`.'
+            ) from stop
     return modules
 
 

@@ -11,14 +11,16 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import psutil
 
-from tuning_data.errors import DataError
+from tuning_data.errors import DataError, TuningDataError
 from tuning_data.forks import use_one_thread
 from tuning_data.indexed.ray_workers import RayWorkers
 
@@ -26,6 +28,7 @@ Item = TypeVar("Item")
 
 _AHEAD = 2  # items for each worker
 _SLOT_BYTES = 4 << 20
+_GRACE_SECONDS = 1  # for a fork to finish its item once the run has ended
 
 # Set in each fork.
 _job: Callable[[Any], Any]
@@ -59,7 +62,8 @@ def run_in_order(
 ) -> Generator[tuple[Item, Any], None, None]:
     """Each item with its result, reading only a few items ahead. An item of size 0 needs no work, and gives None.
 
-    The first half megabyte is done here, as starting workers would take longer.
+    The first half megabyte is done here, as starting workers would take longer. An item that raises, or gives one of
+    our errors as its result, comes ahead of unfinished ones, since those may never end.
     """
     workers: Workers | None = None
     pending: deque[tuple[Item, Future[Any]]] = deque()
@@ -73,16 +77,27 @@ def run_in_order(
                 (item, workers.submit(item) if workers and size(item) else _done(job(item) if size(item) else None))
             )
             while pending and (pending[0][1].done() or len(pending) > _AHEAD * (workers.count if workers else 0)):
-                yield pending[0][0], pending.popleft()[1].result()
+                yield _take_next(pending)
         while pending:
-            yield pending[0][0], pending.popleft()[1].result()
+            yield _take_next(pending)
     except BrokenProcessPool:
         raise DataError(
-            "A worker process died, perhaps out of memory. Run again to go on, with a lower `num_workers`."
+            "A worker process died, perhaps out of memory. Run again to go on, with a lower `num_workers`. "
+            "If there are handlers, check that none ends its process, as os._exit does."
         ) from None
     finally:
         if workers:
             workers.close()
+
+
+def _take_next(pending: deque[tuple[Item, Future[Any]]]) -> tuple[Item, Any]:
+    while True:
+        unfinished = [future for _, future in pending if not future.done()]
+        for at, (item, future) in enumerate(pending):
+            if future not in unfinished and (isinstance(future.result(), TuningDataError) or at == 0):
+                del pending[at]
+                return item, future.result()
+        wait(unfinished, return_when=FIRST_COMPLETED)
 
 
 def _done(result: Any) -> Future[Any]:
@@ -144,7 +159,23 @@ class _Forks:
         return future
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        # The pool waits for its forks however long they take, and before Python 3.14 it offers no way to end them.
+        pool: Any = self._pool
+        deadline = threading.Timer(_GRACE_SECONDS, _kill, [list(pool._processes), pool._result_queue._writer])
+        deadline.start()
+        pool.shutdown(cancel_futures=True)
+        deadline.cancel()  # not after a further Ctrl-C, as the forks are still there
+        deadline.join()
+
+
+def _kill(forks: list[int], results: Connection) -> None:
+    """With the programs that their handlers started, which inherit that Ctrl-C is ignored."""
+    for fork in [child for child in psutil.Process().children() if child.pid in forks]:
+        with suppress(psutil.NoSuchProcess):
+            for process in (fork, *fork.children(recursive=True)):
+                with suppress(psutil.Error):
+                    process.kill()
+    results.close()  # or the pool would wait for the rest of a result that was half sent
 
 
 def _start_fork(job: Job, slots: list[mmap.mmap], parent: int) -> None:

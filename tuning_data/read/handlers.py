@@ -10,7 +10,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tuning_data.config.section import listed
-from tuning_data.errors import BadRow, ConfigError, show, suggest
+from tuning_data.errors import BadRow, ConfigError, DataError, show, suggest
 from tuning_data.read.code_digest import VERSIONS, code_digest
 from tuning_data.read.columns import as_structure, as_text, find_column, is_list_of_messages, plain_name, require_column
 from tuning_data.read.shards import Record
@@ -90,6 +90,11 @@ class Handler:
     def __call__(self, row: Record, tokenizer: Any) -> Record | None:
         try:
             result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))
+        except SystemExit as stop:  # no bad row, which `on_bad_row: skip` would keep skipped
+            raise DataError(
+                f"Handler {self.name!r} called sys.exit({show(stop.code)}). "
+                "Have it return None to drop a row, or raise an exception for a bad one."
+            ) from stop
         except Exception as error:
             cause = error if isinstance(error, BadRow) else f"{type(error).__name__}: {error}"
             remedy = "Fix the row or the handler."

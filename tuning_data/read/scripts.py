@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tuning_data.config import DatasetConfig
-from tuning_data.errors import ConfigError, DataError, suggest
+from tuning_data.errors import ConfigError, DataError, show, suggest
 from tuning_data.hashing import digest
 
 
@@ -35,6 +35,14 @@ class ScriptRows:
             )
 
     def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._rows()
+        except SystemExit as stop:
+            raise DataError(
+                f"{self.script} called sys.exit({show(stop.code)}). Have it return once it has given all its rows."
+            ) from stop
+
+    def _rows(self) -> Iterator[Any]:
         from datasets import GeneratorBasedBuilder
 
         own = self._definitions()
