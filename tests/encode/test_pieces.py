@@ -70,7 +70,7 @@ def test_ids_and_spans_equal_the_reference(request, name, cutting_short_texts):
     encoder, expected = TextEncoder(tokenizer), ReferenceTokenizer(tokenizer).block(texts, spans_of(spans))
     block = encoder.encode(list(map(Text, texts, spans)))
     assert lists(block.ids) == lists(encoder.ids(texts)) == lists(expected.ids)
-    assert lists(block.spans) == lists(expected.spans)
+    assert lists(block.spans) == lists(expected.spans) and block.spans.values.dtype == expected.spans.values.dtype
     assert encoder.ids.load()
 
 

@@ -54,7 +54,8 @@ class PieceEncoder:
             if len(rows := long[cuts.lengths > 0]):
                 pieces = _Pieces([texts[row] for row in rows], cuts.take(np.flatnonzero(cuts.lengths)), self._lead)
                 joined, holds = pieces.encode(self._encode_pieces, char_spans.take(rows), leads)
-                block, failed[rows[holds]] = block.replaced(rows, joined), False
+                block = block.replaced(rows, joined)
+                failed[rows[holds]] = False
         rest = np.flatnonzero(failed)
         return block.replaced(rest, self.reference([texts[row] for row in rest], char_spans.take(rest)))
 
@@ -75,7 +76,7 @@ def _likely_cuts(text: str, char_spans: np.ndarray, lead: int) -> Iterator[int]:
     """Evenly spread. Each is at the end of a word or, where none is near, inside one."""
     # After a byte that it drops, the reference shifts the offsets of the rest of the word, so it must see all of that.
     keeps_words = any(_TWO_LETTERS.match(text, edge - 1) for edge in char_spans.ravel().tolist() if edge)
-    step = max(len(text) // _MOST_PIECES, _SHORTEST_PIECE, lead)
+    step = max(len(text) // _MOST_PIECES, _SHORTEST_PIECE, 4 * lead)
     for start in range(step, len(text) - step // 2, step):
         stop = start + min(step // 2, 1024)
         if found := _WORD_END.search(text, start, stop) or (not keeps_words and _TWO_LETTERS.search(text, start, stop)):
@@ -112,7 +113,7 @@ class _Pieces:
         edges, owners = char_spans.values.ravel(), np.repeat(char_spans.owners, 2)
         homes = self._piece_at(owners, edges)
         order = np.argsort(homes, kind="stable")
-        points = np.repeat((edges - self._char_starts[homes])[order, None], 2, axis=1)
+        points = np.repeat((edges - self._char_starts[homes])[order, None], 2, axis=1).astype(np.int32)
         block = encode(self._texts, Ragged(points, offsets_of(np.bincount(homes, minlength=len(self._texts)))))
 
         ids, dropped = block.ids, np.zeros(len(self._texts), np.int64)
