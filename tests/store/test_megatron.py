@@ -13,7 +13,7 @@ from tests.megatron_core import write_with_megatron
 from tests.processes import python
 from tests.samples import documents, first_ids
 from tuning_data import DataError
-from tuning_data.store.megatron import Index, MappedShard, merge, read_pair
+from tuning_data.store.megatron import Index, MappedShard, TokenFile, merge, read_pair
 
 
 def test_pointers_do_not_overflow():
@@ -148,6 +148,17 @@ def test_a_stream_copies_only_the_parts_that_it_has_open(make, small_shards, mon
     monkeypatch.setattr(MappedShard, "ids", lambda self: copied.append(self.first_document) or ids(self))
     assert next(iter(make(prefix, stage="pt", streaming=True, buffer_size=8).train_dataset))["input_ids"]
     assert 0 < len(set(copied)) <= 10  # of 100
+
+
+def test_a_warm_start_reads_no_token(make, llama2, gpt2, monkeypatch):
+    prefix = write_with_megatron("a", [[[500 + number] * 9] for number in range(40)], np.uint16)
+    make(prefix, gpt2, stage="pt").prepare()
+    cold = make(prefix, gpt2, stage="pt", eval_size=0.2).eval_dataset.to_list()
+    monkeypatch.delattr(TokenFile, "id_range")
+    monkeypatch.delattr(MappedShard, "ids")
+    assert make(prefix, gpt2, stage="pt", eval_size=0.2).eval_dataset.to_list() == cold
+    with pytest.raises(DataError, match="holds the id 539"):
+        make(prefix, llama2, stage="pt").prepare()
 
 
 def test_blends_mix_with_text_and_split(make, t5):

@@ -18,6 +18,7 @@ from tuning_data.encode.images import processor_digest
 from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
 from tuning_data.indexed.bundles import Bundle, bundled
+from tuning_data.indexed.megatron_source import mapped_shards
 from tuning_data.indexed.source_shards import FileFacts, source_shards
 from tuning_data.indexed.workers import run_in_order
 from tuning_data.pipeline import Pipeline
@@ -31,7 +32,6 @@ from tuning_data.read.sources import Source
 from tuning_data.report import DatasetReport
 from tuning_data.store.cache import CACHE_VERSION, ShardCache, deserialize, note_use, read_shard, serialize
 from tuning_data.store.file_index import FileIndex
-from tuning_data.store.megatron import MappedShard, check_vocabulary
 from tuning_data.store.origins import ShardStart, SourceFile, place_among
 from tuning_data.store.stamps import are_unchanged
 from tuning_data.store.token_store import CachedShard, HeldShard, PlacedShard, TokenStore
@@ -133,11 +133,8 @@ class _DatasetShards:
                 file.check()
         self.index.save()
 
-    def add_megatron(self, prefix: str, vocabulary_size: int, *, by_content: bool) -> None:
-        shards = MappedShard.all_of(prefix, by_content=by_content)
-        if shards:
-            check_vocabulary(prefix, shards[0].file.id_range(), vocabulary_size)
-        for mapped in shards:
+    def add_megatron(self, prefix: str, pipeline: Pipeline, *, needs_keys: bool) -> None:
+        for mapped in mapped_shards(prefix, len(pipeline.tokenizer), pipeline.cache_dir, needs_keys=needs_keys):
             self.shards.append((mapped, ShardStart(SourceFile(self.name, prefix), row=mapped.first_document + 1)))
 
 
@@ -166,7 +163,7 @@ def tokenize(
                 raise DataError(
                     f"Dataset {own.name!r} is a Megatron prefix, which fits the stages pt and ul2. Change `stage`."
                 )
-            own.add_megatron(prefix, len(pipeline.tokenizer), by_content=needs_keys)
+            own.add_megatron(prefix, pipeline, needs_keys=needs_keys)
     own_caches = [own.cache for own in datasets] if pipeline.config.executor == "local" else None
     _encode_missing(pipeline, _EncodeAndCache(encoders, filters, own_caches), datasets)
     for own in datasets:

@@ -6,12 +6,12 @@ import shutil
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from io import BufferedReader
 from itertools import pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -108,7 +108,7 @@ class Index:
 class TokenFile:
     """A `.bin` as it was when its index was read. Whatever reads it fails once either file has changed."""
 
-    prefix: str = field(compare=False)
+    prefix: str
     location: str  # the absolute prefix, since the working folder may change
     dtype: np.dtype
     stamp: Stamp
@@ -127,11 +127,16 @@ class TokenFile:
         finally:
             self.check_unchanged()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the mapping."""
+        return TokenFile, (self.prefix, self.location, self.dtype, self.stamp, self.index_stamp)
+
+    @cached_property
     def mapped(self) -> np.ndarray:
         """All ids. A process has one mapping, however many shards and datasets use it, for as long as any does."""
-        if (ids := _mappings.get(self)) is None:
+        if (ids := _mappings.get(version := (self.location, self.stamp, self.dtype))) is None:
             with self.reading():
-                ids = _mappings[self] = np.frombuffer(map_file(pair(self.location)[0]), self.dtype)
+                ids = _mappings[version] = np.frombuffer(map_file(pair(self.location)[0]), self.dtype)
         return ids
 
     def id_range(self) -> tuple[int, int]:
@@ -149,7 +154,7 @@ class TokenFile:
         return min(extremes, default=0), max(extremes, default=0)
 
 
-_mappings: WeakValueDictionary[TokenFile, np.ndarray] = WeakValueDictionary()
+_mappings: WeakValueDictionary[tuple[str, Stamp, np.dtype], np.ndarray] = WeakValueDictionary()
 
 
 def read_pair(prefix: str) -> tuple[TokenFile, Index]:
@@ -159,9 +164,8 @@ def read_pair(prefix: str) -> tuple[TokenFile, Index]:
         index = Index.read(prefix, stamp.size)
     except OSError as error:
         raise DataError(f"{prefix} needs both its .bin and its .idx: {error}.") from None
-    return TokenFile(
-        prefix, str(pair(prefix)[0].absolute()).removesuffix(".bin"), index.dtype, stamp, index_stamp
-    ), index
+    location = str(pair(prefix)[0].absolute()).removesuffix(".bin")
+    return TokenFile(prefix, location, index.dtype, stamp, index_stamp), index
 
 
 def _next_data(file: BufferedReader, position: int, size: int) -> int:
@@ -170,15 +174,6 @@ def _next_data(file: BufferedReader, position: int, size: int) -> int:
         return file.seek(position, getattr(os, "SEEK_DATA", os.SEEK_SET))
     except OSError as error:
         return size if error.errno == errno.ENXIO else position
-
-
-def check_vocabulary(prefix: str, id_range: tuple[int, int], vocabulary_size: int) -> None:
-    for extreme in reversed(id_range):
-        if not 0 <= extreme < vocabulary_size:
-            raise DataError(
-                f"{prefix}.bin holds the id {extreme}, beyond the tokenizer's vocabulary of {vocabulary_size}. "
-                "Use the tokenizer that wrote it."
-            )
 
 
 class _MappedBlock(TokenBlock):
@@ -198,22 +193,22 @@ class _MappedBlock(TokenBlock):
 
 @dataclass(frozen=True, eq=False)
 class MappedShard:
-    """A run of a `.bin`'s documents. Keys are hashed only `by_content`, as that reads every token."""
+    """A run of a `.bin`'s documents. They have `keys` only where an option needs them, as hashing reads every token."""
 
     file: TokenFile
     edges: np.ndarray
     first_document: int
-    by_content: bool
+    keys: np.ndarray | None = None
 
     @classmethod
-    def all_of(cls, prefix: str, *, tokens: int = 1 << 26, by_content: bool = False) -> list["MappedShard"]:
+    def all_of(cls, prefix: str, *, tokens: int = 1 << 26) -> list["MappedShard"]:
         file, index = read_pair(prefix)
         edges = index.edges[index.documents]
         file.check_unchanged()
         if (np.diff(edges) >= 2**31).any():
             raise DataError(f"{prefix} has a document of over 2 billion tokens. Write it as several.")
         cuts = sorted({0, *np.searchsorted(edges, range(0, int(edges[-1]), tokens)).tolist(), len(edges) - 1})
-        return [cls(file, edges[first : last + 1], first, by_content) for first, last in pairwise(cuts)]
+        return [cls(file, edges[first : last + 1], first) for first, last in pairwise(cuts)]
 
     @property
     def prefix(self) -> str:
@@ -227,15 +222,12 @@ class MappedShard:
             file.readinto(values.data)
         return Ragged(values, self.edges - self.edges[0])
 
-    @cached_property
-    def _keys(self) -> np.ndarray:
-        if not self.by_content:
-            return np.zeros(len(self.edges) - 1, np.uint64)
+    def hash_documents(self) -> np.ndarray:
         ids = self.ids()
         return np.array([xxhash.xxh3_64_intdigest(ids[row].astype("<i4").data) for row in range(len(ids))], np.uint64)
 
     def open(self) -> EncodedShard:
-        ids = Ragged(self.file.mapped()[self.edges[0] : self.edges[-1]], self.edges - self.edges[0])
+        ids = Ragged(self.file.mapped[self.edges[0] : self.edges[-1]], self.edges - self.edges[0])
         count = len(ids)
         no_extras = Ragged(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
         lines, flags = np.zeros(count, np.int32), np.full(count, RowFlag.DOCUMENT, RowFlag.DTYPE)
@@ -244,7 +236,7 @@ class MappedShard:
             np.arange(count, dtype=np.int32),
             no_extras,
             lines,
-            self._keys,
+            np.zeros(count, np.uint64) if self.keys is None else self.keys,
             flags,
         )
 
