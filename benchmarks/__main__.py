@@ -152,6 +152,61 @@ class Bench:
         once, tenfold = map(self._memory, commands)
         yield "Peak memory of that", f"{tenfold:,.0f} MB", f"once: {once:,.0f} MB", f"{tenfold / once:.2f} of it"
 
+    def warm_starts(self) -> Iterator[Line]:
+        keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
+        for work, saved in (("from the cache", False), ("from `tokenized_path`", True)):
+            (own,) = self._medians(call("sources", "warm_start", **keys, saved=saved))
+            read, size = own["read"], own["size"]
+            yield f"Read by a warm start {work}", f"{read:.2f} MB", f"the file: {size:.0f} MB", f"{read / size:.2%}"
+        commands = (call("sources", "warm_start_with_images", tokenizer=SMOL, rows=1000, missing=n) for n in (1, 0))
+        ours, whole = self._medians(*commands)
+        yield _times(f"A warm start, 1 of 1,000 images missing (cold: {ours['cold']:.1f} s)", ours, "none", whole)
+
+    def many_sources(self) -> Iterator[Line]:
+        keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
+        for work, streaming in (("3,000 files of one row", False), ("The same, streamed", True)):
+            options = keys | {"rows": 3000, "streaming": streaming}
+            many, one = self._medians(*(call("sources", "many_files", **options, files=n) for n in (3000, 1)))
+            yield _times(work, many, "one file", one)
+        for kind, compressed in (("JSON Lines", False), ("`.gz`", True)):
+            commands = (
+                call("sources", "many_datasets", **keys, datasets=n, compressed=compressed) for n in (10, 100, 500)
+            )
+            ten, *others = self._medians(*commands)
+            for count_, own in zip((100, 500), others):
+                sizes = (f"{each['added']:,.0f} MB, {each['seconds']:.1f} s" for each in (own, ten))
+                yield (
+                    f"A stream of {count_} datasets of {kind}",
+                    next(sizes),
+                    f"10: {next(sizes)}",
+                    _ratio(own, ten, "added"),
+                )
+
+    def hub_streams(self) -> Iterator[Line]:
+        for suffix in ("jsonl", "jsonl.gz", "parquet"):
+            keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL, "rows": 30_000, "suffix": suffix}
+            (own,) = self._medians(call("sources", "hub_stream", **keys))
+            cells = f"{own['downloaded']:.1f} MB in {own['requests']:.0f} requests", f"the file: {own['size']:.1f} MB"
+            yield (
+                f"Downloaded by a stream of `.{suffix}` from the Hub",
+                *cells,
+                f"{own['downloaded'] / own['size']:.2f} times",
+            )
+
+    def large_inputs(self) -> Iterator[Line]:
+        for stage in ("pt", "sft"):
+            keys = {"file": self.files / "pt.jsonl", "tokenizer": SMOL, "stage": stage}
+            (own,) = self._medians(call("large_inputs", "control_characters", **keys))
+            clean = {"seconds": own["clean_seconds"]}
+            yield _times(f"One control character in a document of 8 MB, {stage}", own, "without", clean)
+        (own,) = self._medians(call("large_inputs", "large_bin", tokenizer=SMOL))
+        yield (
+            "Mappings of a sparse `.bin` of 256 GiB",
+            f"{own['mappings']:.0f}",
+            "",
+            f"{own['address_space']:.2f} times the file",
+        )
+
     def planning(self) -> Iterator[Line]:
         ours, peer = self._medians(call("ours", "plan", rows=10**7), call("peers", "plan", rows=200_000))
         memory = self._memory(call("ours", "plan", rows=10**7)) - self._memory(call("ours", "plan", rows=300))
@@ -228,6 +283,14 @@ def _faster(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) ->
         f"{name}: {peer['seconds']:.2f} s",
         f"{peer['seconds'] / ours['seconds']:.2f}x",
     )
+
+
+def _times(work: str, ours: dict[str, Any], name: str, other: dict[str, Any]) -> Line:
+    return work, f"{ours['seconds']:.3f} s", f"{name}: {other['seconds']:.3f} s", _ratio(ours, other, "seconds")
+
+
+def _ratio(ours: dict[str, Any], other: dict[str, Any], key: str) -> str:
+    return f"{ours[key] / other[key]:.2f} times"
 
 
 def _step(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:

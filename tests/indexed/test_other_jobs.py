@@ -168,6 +168,7 @@ def test_a_cache_that_can_only_be_read_serves(make, shared, caplog, row, keys):
     with read_only(shared):
         data = make(shutil.copy("a.jsonl", "copy.jsonl"), **keys)
         assert data.train_dataset.to_list() == expected
+        assert len(data.train_dataset.map(lambda row: {"more": 1})) == 1  # as TRL's trainers do
         report = data.report.datasets["copy"]
         assert report.rejected_file is None and report.bad_rows[0].startswith("copy.jsonl:2")
         assert "Cannot write the skipped rows" in caplog.text

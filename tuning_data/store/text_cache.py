@@ -5,6 +5,7 @@ beside the file, so other ranks and later starts find the tokens there, and the 
 """
 
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,10 @@ class CachedText(ArrowRows):
 def cached_text(cache_dir: Path, key: str, rows: Rows, name: str) -> CachedText:
     """`key` stands for the rows' content. They are written only if the cache lacks them, or holds them damaged."""
     folder = cache_dir / TEXT_FOLDER / key
-    if not (file := _whole_file(folder)):
-        with writing(folder, "cache_dir"):
-            folder.mkdir(parents=True, exist_ok=True)
+    with writing(folder, "cache_dir"):
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()  # even if the rows are there, the trainer must be able to write beside them
+        if not (file := _whole_file(folder)):
             with FileLock(cache_dir / "locks" / f"{key}.lock"):
                 file = _whole_file(folder) or _write(folder, rows)
     for each in folder.glob("*.arrow"):  # the results of `map` are in use as long as the rows are
