@@ -278,7 +278,7 @@ def test_parquet_keeps_the_nulls_of_other_columns(make):
 
 @pytest.fixture
 def small_rows(small_shards, monkeypatch):
-    for module in ("shards", "lines", "tables", "text_files"):
+    for module in ("gathering", "lines", "tables", "text_files"):
         monkeypatch.setattr(f"tuning_data.read.{module}.MAX_ROW_BYTES", 2000)
 
 

@@ -5,25 +5,22 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
+from typing import IO
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, DataError, show
 from tuning_data.read.column_names import known_names
 from tuning_data.read.columns import plain_name
 from tuning_data.read.files import File
-from tuning_data.read.shards import (
-    ENCODING_REMEDY,
-    MAX_ROW_BYTES,
-    Part,
-    Record,
-    Shard,
-    gather_shards,
-    unpack_rows,
-)
+from tuning_data.read.gathering import Rows, gather_shards, unpack_rows
+from tuning_data.read.oversized import TOO_LARGE, OversizedRow, pieces_of_line, whole_row
+from tuning_data.read.shards import ENCODING_REMEDY, MAX_ROW_BYTES, Part, Record, Shard, hand_over
 
 DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 30
+# The `csv` module takes many bytes for each character, so it is given no more than this before a row is measured.
+_LONG_ROW_CHARS = 1 << 20
 
 
 class CsvRows:
@@ -57,16 +54,32 @@ def csv_parts(file: File, config: DatasetConfig) -> list[Part]:
 
 
 def _read(file: File, config: DatasetConfig) -> Iterator[Shard]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), 3 * MAX_ROW_BYTES))  # ours is the limit that counts
     # Line breaks within cells become "\n" too, so that a file gives the same tokens from any system.
     with file.open_text(config.encoding) as stream:
-        lines = iter(partial(stream.readline, MAX_ROW_BYTES + 1), "")
-        head = list(islice(lines, _HEADER_SEARCH_LINES))
-        if any(line.strip() for line in head):
-            header = _find_header(head, file, config)
-            yield from gather_shards(
-                CsvRows(), file.name, _rows(chain(head[header.line :], lines), header, file, config.quoted)
-            )
+        head, whole_lines = _read_head(stream, file)
+        if any(map(str.strip, head)):
+            header = _find_header(head[:whole_lines], file, config)
+            del head[: header.line]
+            pieces = chain(hand_over(head), iter(partial(stream.readline, _LONG_ROW_CHARS), ""))
+            yield from gather_shards(CsvRows(), file.name, _Table(pieces, header, file.name, config.quoted).rows)
+
+
+def _read_head(stream: IO[str], file: File) -> tuple[list[str], int]:
+    """The lines among which the header lies, and how many of them are whole: the last may be cut."""
+    head: list[str] = []
+    size = 0
+    while len(head) < _HEADER_SEARCH_LINES and size < _LONG_ROW_CHARS and (line := stream.readline(_LONG_ROW_CHARS)):
+        size += len(line)
+        if len(line) == _LONG_ROW_CHARS and line[-1] != "\n":
+            if any(map(str.strip, head)):
+                return [*head, line], len(head)
+            try:
+                line = whole_row(chain([line], pieces_of_line(stream)), MAX_ROW_BYTES).decode()
+            except OversizedRow:
+                raise DataError(f"{file.name}:{len(head) + 1}: where the header should be, {TOO_LARGE}") from None
+        head.append(line)
+    return head, len(head)
 
 
 def _find_header(head: list[str], file: File, config: DatasetConfig) -> _Header:
@@ -116,24 +129,83 @@ def _is_spaced(line: str, delimiter: str) -> bool:
     return delimiter in line and line.count(delimiter) == line.count(f"{delimiter} ")
 
 
-def _rows(
-    lines: Iterable[str], header: _Header, file: File, quoted: bool
-) -> Iterator[tuple[int, list[list[str]], int]]:
-    reader = csv.reader(
-        lines,
-        delimiter=header.delimiter,
-        skipinitialspace=header.is_spaced,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        strict=True,
-    )
-    line = header.line + 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, [header.names, cells], sum(map(len, cells)) + sum(map(len, header.names))
-            line = header.line + reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(
-            f"{file.name}:{line}: cannot read the row: {error}. "
+class _Table:
+    """Finds the rows below the header. `pieces` are lines, or the parts of a long one."""
+
+    def __init__(self, pieces: Iterator[str], header: _Header, source: str, quoted: bool) -> None:
+        self._pieces, self._names, self._source = pieces, header.names, source
+        self._names_size = sum(map(len, header.names))
+        self._line = header.line + 1
+        self._reader = partial(
+            csv.reader,
+            delimiter=header.delimiter,
+            skipinitialspace=header.is_spaced,
+            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
+
+    def rows(self) -> Rows:
+        line = self._line
+        taken: list[str] = []
+        try:
+            for cells in self._reader(self._lines(taken)):
+                self._line += len(taken)
+                taken.clear()
+                if any(map(str.strip, cells)):
+                    yield line, [self._names, cells], sum(map(len, cells)) + self._names_size
+                line = self._line
+        except csv.Error as error:
+            raise self._error(line, error) from None
+
+    def _lines(self, taken: list[str]) -> Iterator[str]:
+        """What the `csv` module reads. `taken` gets the lines of the present row, and is emptied after each row."""
+        size = 0
+        for piece in self._pieces:
+            size = size + len(piece) if taken else len(piece)
+            taken.append(piece)
+            if size < _LONG_ROW_CHARS:
+                yield piece
+            else:
+                pieces = self._pieces_of_row(chain([*taken], self._pieces))
+                taken.clear()
+                # Only what is in the cells counts, and each may have two quotes, a delimiter and a space besides.
+                limit = MAX_ROW_BYTES - self._names_size + 4 * len(self._names)
+                yield whole_row(pieces, limit, self._line, _unescaped_length).decode()[size - len(piece) :]
+
+    def _pieces_of_row(self, pieces: Iterable[str]) -> Iterator[str]:
+        line = self._line
+        opening = ""  # puts the `csv` module in the state in which the last piece left it
+        try:
+            for piece in pieces:
+                self._line += piece[-1] == "\n"
+                yield piece
+                if opening == '"' and '"' not in piece:
+                    continue
+                text = opening + piece
+                if self._ends_within_quotes(text):
+                    opening = '"'
+                elif piece[-1] == "\n":
+                    return
+                else:  # a quote means something at the start of a cell and after another, but not in a plain cell
+                    opening = "" if self._ends_within_quotes(text + '"') else "x"
+            if opening == '"':
+                raise csv.Error("unexpected end of data")
+        except csv.Error as error:
+            raise self._error(line, error) from None
+
+    def _ends_within_quotes(self, text: str) -> bool:
+        if '"' not in text[:-1]:  # then only its end matters
+            text = text[len(text[:-1].rstrip(" ")[:-1]) :]
+        reader = self._reader([text, '"'])
+        next(reader)
+        return reader.line_num > 1
+
+    def _error(self, line: int, error: csv.Error) -> DataError:
+        return DataError(
+            f"{self._source}:{line}: cannot read the row: {error}. "
             'Close each quoted cell, and write a double quote within one as ""; or set `quoted: false`.'
-        ) from None
+        )
+
+
+def _unescaped_length(piece: str) -> int:
+    return len(piece) - piece.count('""')

@@ -10,25 +10,21 @@ import msgspec
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, DataError, show
-from tuning_data.read import shards
+from tuning_data.read import oversized, shards
 from tuning_data.read.files import File
+from tuning_data.read.gathering import Rows, gather_shards, unpack_rows
 from tuning_data.read.lines import BOM, line_parts, split_lines
-from tuning_data.read.shards import (
-    ENCODING_REMEDY,
-    MAX_ROW_BYTES,
-    Part,
-    Record,
-    Shard,
-    gather_shards,
-    too_large,
-    unpack_rows,
-)
+from tuning_data.read.oversized import pieces_of_text, whole_row
+from tuning_data.read.shards import ENCODING_REMEDY, MAX_ROW_BYTES, Part, Record, Shard
 
 MAX_DEPTH = 64
 TOO_DEEP = f"a value is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
 _decode = msgspec.json.Decoder().decode
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_BRACKET_OR_STRING = re.compile(r'"[^"]*"?|[][{}]')
+_DEPTH_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
+_find_end = json.JSONDecoder(parse_int=str).raw_decode
 
 
 def parse_json(text: bytes | str, what: str = "the row") -> Any:
@@ -93,7 +89,7 @@ def json_parts(file: File, config: DatasetConfig) -> list[Part]:
 
 def _read_values(file: File, encoding: str) -> Iterator[Shard]:
     with file.open_text(encoding) as stream:
-        yield from gather_shards(JsonValues(), file.name, _Scanner(stream, file.name).rows(), number_rows=True)
+        yield from gather_shards(JsonValues(), file.name, _Scanner(stream, file.name).rows, number_rows=True)
 
 
 class _Scanner:
@@ -105,57 +101,89 @@ class _Scanner:
         self._text = ""
         self._position = 0
         self._line = 1
-        self._decoder = json.JSONDecoder(parse_int=str)
+        self._is_at_end = self._is_in_array = self._needs_comma = False
 
-    def rows(self) -> Iterator[tuple[int, str, int]]:
-        while self._peek():
-            if not self._take("["):
+    def rows(self) -> Rows:
+        self._read_ahead(shards.SHARD_BYTES)  # no more than the shard will take
+        try:
+            while self._find_row():
                 yield self._value()
-                continue
-            while not self._take("]"):
-                yield self._value()
-                if not self._take(",") and self._peek() != "]":
-                    found = show(self._peek()) if self._peek() else "the end of the file"
-                    raise self._error(f"expected ',' or ']' after a row, but found {found}. Fix it there.")
+        finally:
+            self._text, self._position = self._text[self._position :], 0
 
-    def _value(self) -> tuple[int, str, int]:
-        self._peek()
-        while True:
-            try:
-                end = self._decoder.raw_decode(self._text, self._position)[1]
-            except RecursionError:
-                raise self._error(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if may_be_cut and self._read_more():
-                    continue
-                self._advance(error.pos)
+    def _find_row(self) -> bool:
+        char = self._peek()
+        if self._needs_comma and char != "]":
+            if char != ",":
+                found = show(char) if char else "the end of the file"
+                raise self._error(f"expected ',' or ']' after a row, but found {found}. Fix it there.")
+            self._position += 1
+            char = self._peek()
+        while char == ("]" if self._is_in_array else "["):
+            self._is_in_array = not self._is_in_array
+            self._position += 1
+            char = self._peek()
+        self._needs_comma = self._is_in_array
+        return self._is_in_array or bool(char)
+
+    def _value(self, *, is_whole: bool = False) -> tuple[int, str, int]:
+        line, start = self._line, self._position
+        try:
+            end = _find_end(self._text, start)[1]
+        except RecursionError:
+            raise self._error(TOO_DEEP) from None
+        except json.JSONDecodeError as error:
+            may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+            if is_whole or self._is_at_end or not may_be_cut:
+                self._take(error.pos)
                 raise self._error(f"not valid JSON: {_fault(error)}") from None
-            row = self._line, self._text[self._position : end], end - self._position
-            self._advance(end)
-            return row
+        else:
+            return line, self._take(end), end - start
+        row = whole_row(self._pieces_of_value(), MAX_ROW_BYTES, line).decode()
+        self._text, self._position, self._line = row + self._text[self._position :], 0, line
+        return self._value(is_whole=True)
+
+    def _pieces_of_value(self) -> Iterator[str]:
+        """Of a long string, array or object. Its end is found by its quotes and brackets alone."""
+        line, depth = self._line, 0
+        opening = ""  # the quote and the backslash that are still open from the last piece
+        while self._position < len(self._text) or self._read_ahead(oversized.PIECE_SIZE):
+            start, stop = self._position - len(opening), min(self._position + oversized.PIECE_SIZE, len(self._text))
+            masked = (opening + self._text[self._position : stop]).replace("\\\\", "__").replace('\\"', "__")
+            opening = ""
+            for match in _BRACKET_OR_STRING.finditer(masked):
+                token = match[0]
+                depth += _DEPTH_STEPS.get(token, 0)
+                if token.count('"') == 1:
+                    opening = '"\\' if token[-1] == "\\" else '"'
+                elif not depth:
+                    yield self._take(start + match.end())
+                    return
+            yield self._take(stop)
+        raise DataError(f"{self._source}:{line}: the row runs to the end of the file. Close its quotes and brackets.")
 
     def _peek(self) -> str:
+        """The next character that is no space. A row that starts there and is no longer than a piece is at hand."""
         while True:
-            self._advance(_SPACE.match(self._text, self._position).end())  # type: ignore[union-attr]
-            if self._position < len(self._text) or not self._read_more():
+            end = _SPACE.match(self._text, self._position).end()  # type: ignore[union-attr]
+            self._line += self._text.count("\n", self._position, end)
+            self._position = end
+            if len(self._text) - end >= oversized.PIECE_SIZE or not self._read_ahead(2 * oversized.PIECE_SIZE):
                 return self._text[self._position : self._position + 1]
 
-    def _take(self, char: str) -> bool:
-        found = self._peek() == char
-        self._position += found
-        return found
+    def _take(self, end: int) -> str:
+        taken, self._position = self._text[self._position : end], end
+        self._line += taken.count("\n")
+        return taken
 
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        unread = self._text[self._position :]
-        if len(unread) > MAX_ROW_BYTES:
-            raise too_large(f"{self._source}:{self._line}")
-        if more := self._stream.read(max(shards.SHARD_BYTES, len(unread))):
-            self._text, self._position = unread + more, 0
+    def _read_ahead(self, size: int) -> bool:
+        """Have `size` unread characters at hand. Tells whether any came."""
+        missing = size - (len(self._text) - self._position)
+        if self._is_at_end or missing <= 0:
+            return False
+        more = list(pieces_of_text(self._stream, missing))
+        self._is_at_end = sum(map(len, more)) < missing
+        self._text, self._position = "".join([self._text[self._position :], *more]), 0
         return bool(more)
 
     def _error(self, message: str) -> DataError:

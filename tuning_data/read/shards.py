@@ -5,9 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any, Protocol
-
-import msgspec
+from typing import Any, Protocol, TypeVar
 
 from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
@@ -16,6 +14,7 @@ from tuning_data.read.retries import describe
 from tuning_data.store.origins import place
 
 Record = dict[str, Any]
+Item = TypeVar("Item")
 
 # Where shards end is part of a stream's saved position. Other modules read this as `shards.SHARD_BYTES`.
 SHARD_BYTES = 2 << 20
@@ -42,6 +41,8 @@ class Shard:
 
     `first_line` and `first_row` count from 1, and are None for a source without them. A shard that was reached by
     seeking has `seek` in place of `first_line`: its file, and the byte at which it starts.
+
+    A shard that `ends_in_oversized_row` is given before the rest of that row is read, which may take any time.
     """
 
     codec: Codec
@@ -50,6 +51,7 @@ class Shard:
     first_line: int | None = None
     first_row: int | None = None
     seek: tuple[File, int] | None = None
+    ends_in_oversized_row: bool = False
 
     def digest(self) -> str:
         return digest(self.codec.stored_name, self.payload)
@@ -70,7 +72,10 @@ class Shard:
 
 @dataclass
 class Part:
-    """A run of shards that can be read without what precedes it: a range of a file, a row group, or a whole file."""
+    """A run of shards that can be read without what precedes it: a range of a file, a row group, or a whole file.
+
+    A stream leaves thousands of parts half read, so `read` must keep no reference to a shard that it has given.
+    """
 
     source: str
     read: Callable[[], Iterator[Shard]]
@@ -99,48 +104,21 @@ def reading(source: str) -> Iterator[None]:
 def leading_shards(parts: Iterable[Part], rows: int | None) -> Iterator[tuple[Shard, int | None]]:
     """The shards that hold the first `rows` rows, each with how many rows are still wanted."""
     for part in parts:
-        for shard in part.shards():
-            yield shard, rows
-            if rows is not None and (rows := rows - len(shard.rows)) <= 0:
+        shards = part.shards()
+        while ready := list(islice(shards, 1)):
+            wanted, rows = rows, None if rows is None else rows - len(ready[0].rows)
+            yield ready.pop(), wanted
+            if rows is not None and rows <= 0:
                 return
+
+
+def hand_over(items: list[Item]) -> Iterator[Item]:
+    """Empties the list as it goes, so that an item lives only as long as its taker keeps it."""
+    while items:
+        yield items.pop(0)
 
 
 def unreadable(source: str, error: Exception) -> DataError:
     return DataError(
         f"Cannot read {source}: {describe(error)}. Check that it is whole, reachable and what its name says."
     )
-
-
-def too_large(place: str) -> DataError:
-    return DataError(
-        f"{place}: a row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB. "
-        "Split it, or look for a missing line break, quote or bracket."
-    )
-
-
-def gather_shards(
-    codec: Codec, source: str, rows: Iterable[tuple[int, Any, int]], *, number_rows: bool = False
-) -> Iterator[Shard]:
-    """Group `(line, raw row, size)` into shards whose payload `unpack_rows` reads."""
-    rows = iter(rows)
-    first_row = 1
-    while True:
-        batch: list[tuple[int, Any]] = []
-        size = 0
-        for line, raw, row_size in rows:
-            if row_size > MAX_ROW_BYTES:
-                raise too_large(f"{source}:{line}")
-            batch.append((line, raw))
-            size += row_size
-            if size >= SHARD_BYTES:
-                break
-        if not batch:
-            return
-        first_line = batch[0][0]
-        payload = msgspec.msgpack.encode([(line - first_line, raw) for line, raw in batch])
-        yield Shard(codec, payload, source, first_line, first_row if number_rows else None)
-        first_row += len(batch)
-
-
-def unpack_rows(payload: bytes) -> list[tuple[int, Any]]:
-    return msgspec.msgpack.decode(payload, type=list[tuple[int, Any]])

@@ -4,19 +4,20 @@ import io
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from functools import partial
-from itertools import islice
-from typing import IO, Any
+from itertools import accumulate, chain, islice
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tuning_data.config import DatasetConfig
 from tuning_data.read import shards
-from tuning_data.read.files import File
+from tuning_data.read.files import File, seekable_copy
 from tuning_data.read.json_files import parse_json
-from tuning_data.read.shards import MAX_ROW_BYTES, Part, Record, Shard, too_large
+from tuning_data.read.oversized import stand_in
+from tuning_data.read.parquet_batches import batches_of_copy, batches_of_group, read_footer
+from tuning_data.read.shards import MAX_ROW_BYTES, Part, Record, Shard, hand_over
 from tuning_data.store.megatron import MappedShard
 
 _BATCH_ROWS = 256
@@ -72,14 +73,13 @@ class PythonRows:
 
 def parquet_parts(file: File, config: DatasetConfig) -> list[Part]:
     if not file.is_seekable:
-        return [Part(file.name, partial(_read_parquet, file, None, 1), file)]
-    with file.open() as stream:
-        metadata = pq.read_metadata(stream)
-    parts, first_row = [], 1
-    for group in range(metadata.num_row_groups):
-        parts.append(Part(file.name, partial(_read_parquet, file, [group], first_row), file))
-        first_row += metadata.row_group(group).num_rows
-    return parts
+        return [Part(file.name, partial(_read_parquet, file), file)]
+    footer, counts = read_footer(file)  # the parts share it, and so it is pickled once
+    first_rows = enumerate(accumulate(counts, initial=1))
+    return [
+        Part(file.name, partial(_read_row_group, file, footer, group, first_row), file)
+        for group, first_row in islice(first_rows, len(counts))
+    ]
 
 
 def arrow_parts(file: File, config: DatasetConfig) -> list[Part]:
@@ -109,28 +109,27 @@ def _read_documents(mapped: MappedShard) -> Iterator[Shard]:
     yield Shard(PythonRows(), _pickled(rows), mapped.prefix, first_row=mapped.first_document + 1)
 
 
-@contextmanager
-def _open_seekable(file: File) -> Iterator[IO[bytes]]:
-    with file.open() as stream:
-        yield stream if file.is_seekable else io.BytesIO(stream.read())
+def _read_parquet(file: File) -> Iterator[Shard]:
+    return _arrow_shards(batches_of_copy(file, _BATCH_ROWS), file.name, 1)
 
 
-def _read_parquet(file: File, groups: list[int] | None, first_row: int) -> Iterator[Shard]:
-    with _open_seekable(file) as stream:
-        batches = pq.ParquetFile(stream).iter_batches(_BATCH_ROWS, row_groups=groups, use_threads=False)
-        yield from _arrow_shards(batches, file.name, first_row)
+def _read_row_group(file: File, footer: bytes, group: int, first_row: int) -> Iterator[Shard]:
+    return _arrow_shards(batches_of_group(file, footer, group, _BATCH_ROWS), file.name, first_row)
 
 
 def _read_arrow(file: File) -> Iterator[Shard]:
-    with _open_seekable(file) as stream:
-        has_footer = stream.read(6) == b"ARROW1"
-        stream.seek(0)
-        if has_footer:
-            reader = pa.ipc.open_file(stream)
-            batches: Iterable[pa.RecordBatch] = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(stream)
-        yield from _arrow_shards(batches, file.name, 1)
+    return _arrow_shards(_batches_of_arrow(file), file.name, 1)
+
+
+def _batches_of_arrow(file: File) -> Iterator[pa.RecordBatch]:
+    with file.open() as stream:
+        if not b"ARROW1".startswith(stream.peek(6)[:6]):  # type: ignore[attr-defined]
+            yield from pa.ipc.open_stream(stream)
+            stream.read(1)  # a decompressor compares its checksum at the end
+            return
+        with nullcontext(stream) if file.is_seekable else seekable_copy(stream) as seekable:
+            reader = pa.ipc.open_file(seekable)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _read_dataset(dataset: Any, source: str, start: int, stop: int) -> Iterator[Shard]:
@@ -138,44 +137,59 @@ def _read_dataset(dataset: Any, source: str, start: int, stop: int) -> Iterator[
         yield from _read_objects(dataset.select(range(start, min(stop, len(dataset)))), source, start, None)
         return
     arrow = dataset.with_format("arrow")
-    tables = (arrow[row : row + _BATCH_ROWS] for row in range(start, min(stop, len(dataset)), _BATCH_ROWS))
-    yield from _arrow_shards((batch for table in tables for batch in table.to_batches()), source, start + 1)
+    firsts = range(start, min(stop, len(dataset)), _BATCH_ROWS)
+    batches = chain.from_iterable(hand_over(arrow[row : row + _BATCH_ROWS].to_batches()) for row in firsts)
+    yield from _arrow_shards(batches, source, start + 1)
 
 
 def _arrow_shards(batches: Iterable[pa.RecordBatch], source: str, first_row: int) -> Iterator[Shard]:
-    pieces = (piece for batch in batches for piece in _small_pieces(batch))
+    pieces = chain.from_iterable(map(hand_over, map(_small_pieces, batches)))
     while True:
-        held: list[pa.RecordBatch] = []
-        size = 0
-        for piece in pieces:
-            if piece.nbytes > MAX_ROW_BYTES:
-                raise too_large(f"{source}, row {first_row + sum(map(len, held))}")
-            held.append(piece)
-            size += piece.nbytes
-            if size >= shards.SHARD_BYTES:
-                break
-        if not held:
-            return
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, held[0].schema.remove_metadata()) as writer:
-            writer.write_batch(pa.concat_batches(held))
-        yield Shard(ArrowBatch(), sink.getvalue().to_pybytes(), source, first_row=first_row)
+        held, is_oversized_next = _next_pieces(pieces)
+        ready = [Shard(ArrowBatch(), _as_stream(held), source, first_row=first_row)] if held else []
         first_row += sum(map(len, held))
+        del held
+        if is_oversized_next:
+            ready.append(stand_in(source, first_row=first_row))
+            first_row += 1
+        if not ready:
+            return
+        yield from hand_over(ready)
 
 
-def _small_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+def _next_pieces(pieces: Iterator[pa.RecordBatch]) -> tuple[list[pa.RecordBatch], bool]:
+    """Those of one shard, and whether an oversized row ended it."""
+    held: list[pa.RecordBatch] = []
+    size = 0
+    for piece in pieces:
+        if piece.nbytes > MAX_ROW_BYTES:
+            return held, True
+        held.append(piece)
+        if (size := size + piece.nbytes) >= shards.SHARD_BYTES:
+            break
+    return held, False
+
+
+def _small_pieces(batch: pa.RecordBatch) -> list[pa.RecordBatch]:
     if batch.nbytes > shards.SHARD_BYTES and len(batch) > 1:
-        yield from _small_pieces(batch[: len(batch) // 2])
-        yield from _small_pieces(batch[len(batch) // 2 :])
-    elif len(batch):
-        yield batch
+        return _small_pieces(batch[: len(batch) // 2]) + _small_pieces(batch[len(batch) // 2 :])
+    return [batch] if len(batch) else []
+
+
+def _as_stream(pieces: list[pa.RecordBatch]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, pieces[0].schema.remove_metadata()) as writer:
+        writer.write_batch(pa.concat_batches(pieces))
+    return sink.getvalue().to_pybytes()
 
 
 def _read_objects(rows: Any, source: str, start: int, stop: int | None) -> Iterator[Shard]:
     remaining = iter(rows[start:stop] if isinstance(rows, list) else rows)
     while batch := list(islice(remaining, 4 * _BATCH_ROWS)):
-        yield Shard(PythonRows(), _pickled(batch), source, first_row=start + 1)
+        ready = [Shard(PythonRows(), _pickled(batch), source, first_row=start + 1)]
         start += len(batch)
+        del batch
+        yield ready.pop()
 
 
 def _pickled(rows: list[Any]) -> bytes:

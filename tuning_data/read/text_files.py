@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
+from typing import IO
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow
+from tuning_data.read import oversized
 from tuning_data.read.files import File
+from tuning_data.read.gathering import Rows, gather_shards, unpack_rows
 from tuning_data.read.lines import line_parts, split_lines
-from tuning_data.read.shards import ENCODING_REMEDY, MAX_ROW_BYTES, Part, Record, Shard, gather_shards, unpack_rows
+from tuning_data.read.oversized import whole_row
+from tuning_data.read.shards import ENCODING_REMEDY, MAX_ROW_BYTES, Part, Record, Shard
 
 
 class TextLines:
@@ -41,20 +44,41 @@ def text_parts(file: File, config: DatasetConfig) -> list[Part]:
 
 def _read_documents(file: File, encoding: str, by_paragraph: bool) -> Iterator[Shard]:
     with file.open_text(encoding) as stream:
-        if by_paragraph:
-            documents = _paragraphs(iter(partial(stream.readline, MAX_ROW_BYTES + 1), ""))
-        else:
-            documents = iter([(1, stream.read(MAX_ROW_BYTES + 1))])
-        yield from gather_shards(TextDocuments(), file.name, ((line, text, len(text)) for line, text in documents))
+        whole_file = map(_whole_file, [stream])
+        rows = _Paragraphs(stream).rows if by_paragraph else lambda: whole_file
+        yield from gather_shards(TextDocuments(), file.name, rows)
 
 
-def _paragraphs(lines: Iterator[str]) -> Iterator[tuple[int, str]]:
-    for is_blank, group in groupby(enumerate(lines, 1), key=lambda numbered: numbered[1].isspace()):
-        if is_blank:
-            continue
-        first_line, text = 0, ""
-        for number, line in group:
-            first_line, text = first_line or number, text + line
-            if len(text) > MAX_ROW_BYTES:
-                break
-        yield first_line, text.removesuffix("\n")
+def _whole_file(stream: IO[str]) -> tuple[int, str, int]:
+    text = whole_row(iter(partial(stream.read, oversized.PIECE_SIZE), ""), MAX_ROW_BYTES).decode()
+    return 1, text, len(text)
+
+
+class _Paragraphs:
+    """Finds the runs of lines between blank lines."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+        self._line = 1
+        self._is_at_end = False
+
+    def rows(self) -> Rows:
+        while not self._is_at_end:
+            line = self._line
+            if row := whole_row(self._pieces_to_blank_line(), MAX_ROW_BYTES + len("\n"), line):
+                text = row.decode().removesuffix("\n")
+                yield line, text, len(text)
+
+    def _pieces_to_blank_line(self) -> Iterator[str]:
+        readline, size, starts_line = self._stream.readline, oversized.PIECE_SIZE, True
+        while piece := readline(size):
+            if starts_line and piece.isspace():
+                if piece[-1] != "\n":  # text may yet follow
+                    piece += readline(MAX_ROW_BYTES)
+                if piece.isspace():
+                    self._line += piece[-1] == "\n"
+                    return
+            starts_line = piece[-1] == "\n"
+            self._line += starts_line
+            yield piece
+        self._is_at_end = True
