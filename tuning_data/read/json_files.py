@@ -14,7 +14,7 @@ from tuning_data.read import oversized, shards
 from tuning_data.read.files import File
 from tuning_data.read.gathering import Rows, gather_shards, unpack_rows
 from tuning_data.read.lines import BOM, line_parts, split_lines
-from tuning_data.read.oversized import pieces_of_text, whole_row
+from tuning_data.read.oversized import read_text, whole_row
 from tuning_data.read.shards import ENCODING_REMEDY, MAX_ROW_BYTES, Part, Record, Shard
 
 MAX_DEPTH = 64
@@ -163,12 +163,12 @@ class _Scanner:
         raise DataError(f"{self._source}:{line}: the row runs to the end of the file. Close its quotes and brackets.")
 
     def _peek(self) -> str:
-        """The next character that is no space. A row that starts there and is no longer than a piece is at hand."""
+        """The next character that is no space. A row of usual length that starts there is then at hand."""
         while True:
             end = _SPACE.match(self._text, self._position).end()  # type: ignore[union-attr]
             self._line += self._text.count("\n", self._position, end)
             self._position = end
-            if len(self._text) - end >= oversized.PIECE_SIZE or not self._read_ahead(2 * oversized.PIECE_SIZE):
+            if len(self._text) - end >= oversized.PIECE_SIZE // 2 or not self._read_ahead(oversized.PIECE_SIZE):
                 return self._text[self._position : self._position + 1]
 
     def _take(self, end: int) -> str:
@@ -181,9 +181,8 @@ class _Scanner:
         missing = size - (len(self._text) - self._position)
         if self._is_at_end or missing <= 0:
             return False
-        more = list(pieces_of_text(self._stream, missing))
-        self._is_at_end = sum(map(len, more)) < missing
-        self._text, self._position = "".join([self._text[self._position :], *more]), 0
+        more = read_text(self._stream, missing)
+        self._text, self._position, self._is_at_end = self._text[self._position :] + more, 0, len(more) < missing
         return bool(more)
 
     def _error(self, message: str) -> DataError:

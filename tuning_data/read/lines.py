@@ -8,7 +8,7 @@ from typing import IO, Any
 from tuning_data.errors import DataError
 from tuning_data.read import shards
 from tuning_data.read.files import File
-from tuning_data.read.oversized import OversizedRow, pieces_of_line, pieces_of_text, stand_in, whole_row
+from tuning_data.read.oversized import OversizedRow, pieces_of_line, read_text, stand_in, whole_row
 from tuning_data.read.shards import MAX_ROW_BYTES, Codec, Part, Shard, hand_over
 
 BOM = b"\xef\xbb\xbf"
@@ -67,7 +67,7 @@ def _read_through(file: File, codec: Codec, encoding: str) -> Iterator[Shard]:
 def _read_to_line_end(stream: IO[Any], size: int, file: File) -> tuple[bytes, Iterator[Any] | None]:
     """Whole lines. If an oversized one follows them, also what is still unread of it."""
     is_text = isinstance(stream.read(0), str)
-    head = "".join(pieces_of_text(stream, size - 1)).encode() if is_text else stream.read(size - 1)
+    head = read_text(stream, size - 1).encode() if is_text else stream.read(size - 1)
     try:
         return head + whole_row(pieces_of_line(stream), MAX_ROW_BYTES - 1), None
     except OversizedRow as row:

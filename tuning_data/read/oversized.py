@@ -7,7 +7,7 @@ from tuning_data.errors import BadRow
 from tuning_data.read.shards import MAX_ROW_BYTES, Record, Shard
 
 # How much of a long row is looked at in one step. Other modules read this as `oversized.PIECE_SIZE`.
-PIECE_SIZE = 16 << 10
+PIECE_SIZE = 32 << 10
 TOO_LARGE = (
     f"a row is larger than the limit of {MAX_ROW_BYTES >> 20} MiB. "
     "Split it, or look for a missing line break, quote or bracket."
@@ -55,8 +55,10 @@ def pieces_of_line(stream: IO[AnyStr]) -> Iterator[AnyStr]:
             return
 
 
-def pieces_of_text(stream: IO[str], count: int) -> Iterator[str]:
-    """The next `count` characters. After one large `read`, the stream would keep a copy of them."""
-    while count > 0 and (piece := stream.read(min(count, PIECE_SIZE))):
+def read_text(stream: IO[str], count: int) -> str:
+    """In ever smaller steps, since the stream keeps a copy of what it decoded last."""
+    pieces = []
+    while count > 0 and (piece := stream.read(min(count, max(count // 4, PIECE_SIZE)))):
         count -= len(piece)
-        yield piece
+        pieces.append(piece)
+    return "".join(pieces)

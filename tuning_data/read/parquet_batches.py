@@ -27,7 +27,7 @@ def batches_of_group(file: File, footer: bytes, group: int, rows: int) -> Iterat
     metadata = _parsed(footer)
     buffer_size = _LOCAL_BUFFER_BYTES if file.is_local else _REMOTE_BUFFER_BYTES
     wanted = _bytes_of(metadata.row_group(group))
-    with _ExactReader(file) if len(wanted) > _ONE_REQUEST_BYTES else file.open(wanted) as stream:
+    with file.open(wanted) if file.is_local or len(wanted) <= _ONE_REQUEST_BYTES else _ExactReader(file) as stream:
         reader = pq.ParquetFile(stream, metadata=metadata, buffer_size=buffer_size, pre_buffer=False)
         yield from reader.iter_batches(rows, row_groups=[group], use_threads=False)
 
@@ -46,8 +46,9 @@ def _parsed(footer: bytes) -> pq.FileMetaData:
 
 def _bytes_of(group: pq.RowGroupMetaData) -> range:
     columns = [group.column(number) for number in range(group.num_columns)]
-    start = min((column.dictionary_page_offset or column.data_page_offset for column in columns), default=0)
-    return range(start, start + sum(column.total_compressed_size for column in columns))
+    starts = [column.dictionary_page_offset or column.data_page_offset for column in columns]
+    stops = [start + column.total_compressed_size for start, column in zip(starts, columns)]
+    return range(min(starts, default=0), max(stops, default=0))
 
 
 class _ExactReader(SeekableReader):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import IO
 
 from tuning_data.config import DatasetConfig
@@ -58,27 +59,37 @@ class _Paragraphs:
     """Finds the runs of lines between blank lines."""
 
     def __init__(self, stream: IO[str]) -> None:
+        stream._CHUNK_SIZE = oversized.PIECE_SIZE  # type: ignore[attr-defined]  # each chunk opens a local file anew
         self._stream = stream
         self._line = 1
         self._is_at_end = False
 
     def rows(self) -> Rows:
+        readline, size = self._stream.readline, oversized.PIECE_SIZE
         while not self._is_at_end:
-            line = self._line
-            if row := whole_row(self._pieces_to_blank_line(), MAX_ROW_BYTES + len("\n"), line):
-                text = row.decode().removesuffix("\n")
+            line, text = self._line, ""
+            while 0 < len(piece := readline(size)) < size - len(text) and not piece.isspace():
+                text += piece
+            self._line += text.count("\n")
+            if piece == "\n":  # the usual end of a short paragraph
+                self._line += 1
+            else:
+                pieces = chain([text], self._pieces_to_blank_line(piece))
+                text = whole_row(pieces, MAX_ROW_BYTES + len("\n"), line).decode()
+            if text := text.removesuffix("\n"):
                 yield line, text, len(text)
 
-    def _pieces_to_blank_line(self) -> Iterator[str]:
-        readline, size, starts_line = self._stream.readline, oversized.PIECE_SIZE, True
-        while piece := readline(size):
+    def _pieces_to_blank_line(self, piece: str) -> Iterator[str]:
+        starts_line = True
+        while piece:
             if starts_line and piece.isspace():
                 if piece[-1] != "\n":  # text may yet follow
-                    piece += readline(MAX_ROW_BYTES)
+                    piece += self._stream.readline(MAX_ROW_BYTES)
                 if piece.isspace():
                     self._line += piece[-1] == "\n"
                     return
             starts_line = piece[-1] == "\n"
             self._line += starts_line
             yield piece
+            piece = self._stream.readline(oversized.PIECE_SIZE)
         self._is_at_end = True
