@@ -168,19 +168,31 @@ class Bench:
             options = keys | {"rows": 3000, "streaming": streaming}
             many, one = self._medians(*(call("sources", "many_files", **options, files=n) for n in (3000, 1)))
             yield _times(work, many, "one file", one)
-        for kind, compressed in (("JSON Lines", False), ("`.gz`", True)):
-            commands = (
-                call("sources", "many_datasets", **keys, datasets=n, compressed=compressed) for n in (10, 100, 500)
+        for suffix in ("jsonl", "jsonl.gz", "parquet"):
+            counts = 10, 100, 500
+            results = self._medians(
+                *(call("sources", "many_datasets", **keys, datasets=n, suffix=suffix) for n in counts)
             )
-            ten, *others = self._medians(*commands)
-            for count_, own in zip((100, 500), others):
-                sizes = (f"{each['added']:,.0f} MB, {each['seconds']:.1f} s" for each in (own, ten))
+            for datasets_count, own in zip(counts[1:], results[1:]):
+                work = f"A stream of {datasets_count} datasets of `.{suffix}`"
                 yield (
-                    f"A stream of {count_} datasets of {kind}",
-                    next(sizes),
-                    f"10: {next(sizes)}",
-                    _ratio(own, ten, "added"),
+                    work,
+                    _memory_and_time(own),
+                    f"10: {_memory_and_time(results[0])}",
+                    _ratio(own, results[0], "added"),
                 )
+
+    def limits(self) -> Iterator[Line]:
+        for work, command in (
+            ("Refusing an endless line in a `.csv.gz`", call("limits", "endless_csv_line", tokenizer=GPT2)),
+            ("A `.parquet.gz` of 1 GiB", call("limits", "large_parquet_gz", tokenizer=GPT2)),
+            ("Skipping a row of 512 MiB", call("limits", "skipped_huge_row", tokenizer=GPT2)),
+            (
+                "Skipping 600 MB of bad rows",
+                call("sources", "skipped_rows", file=self.files / "chat.jsonl", tokenizer=SMOL, megabytes=600),
+            ),
+        ):
+            yield work, _memory_and_time(*self._medians(command)), "", ""
 
     def hub_streams(self) -> Iterator[Line]:
         for suffix in ("jsonl", "jsonl.gz", "parquet"):
@@ -287,6 +299,10 @@ def _faster(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) ->
 
 def _times(work: str, ours: dict[str, Any], name: str, other: dict[str, Any]) -> Line:
     return work, f"{ours['seconds']:.3f} s", f"{name}: {other['seconds']:.3f} s", _ratio(ours, other, "seconds")
+
+
+def _memory_and_time(own: dict[str, Any]) -> str:
+    return f"{own['added']:,.0f} MB, {own['seconds']:.1f} s"
 
 
 def _ratio(ours: dict[str, Any], other: dict[str, Any], key: str) -> str:

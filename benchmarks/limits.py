@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from transformers import AutoTokenizer
 
+from benchmarks.measure import peak_megabytes, restart_peak
 from tuning_data import DataError, DataModule
 
 _MIB = 1 << 20
@@ -63,11 +64,6 @@ def _measured(work: Callable[[DataModule], object], tokenizer: str, dataset: dic
     own, keys = AutoTokenizer.from_pretrained(tokenizer), {"stage": "pt", "cache_dir": "cache", "packing": False}
     DataModule({"datasets": [[{"text": "A short row."}]], **keys}, own).prepare()
     data = DataModule({"datasets": [dataset], **keys}, own)
-    Path("/proc/self/clear_refs").write_text("5")  # Linux then starts its record of the peak anew
-    before, started = _peak_megabytes(), time.perf_counter()
+    before, started = restart_peak(), time.perf_counter()
     work(data)
-    return {"added": _peak_megabytes() - before, "seconds": time.perf_counter() - started}
-
-
-def _peak_megabytes() -> float:
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+    return {"added": peak_megabytes() - before, "seconds": time.perf_counter() - started}

@@ -43,8 +43,19 @@ def _anonymous_kilobytes(process: psutil.Process) -> int:
     return total
 
 
+def peak_megabytes() -> float:
+    """Of this process alone, with the files that it has mapped."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+
+
+def restart_peak() -> float:
+    """Linux starts its record anew, at what the process holds now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak_megabytes()
+
+
 def call(module: str, function: str, python: str = sys.executable, **keys: Any) -> list[str]:
-    """The command that runs one of the functions in `ours`, `peers` or `llama_factory`."""
+    """The command that runs a function of one of the benchmarks' modules."""
     code = f"""
 import json, sys, benchmarks.{module} as side
 with open("result.json", "w") as file:

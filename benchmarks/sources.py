@@ -1,6 +1,7 @@
 """Costs that must follow the work, and not the size or number of the sources."""
 
 import gzip
+import io
 import json
 import os
 import resource
@@ -19,6 +20,7 @@ import transformers
 from PIL import Image
 
 from benchmarks.common import tokenizer_with
+from benchmarks.measure import peak_megabytes, restart_peak
 from tests.servers import TOKEN, FileServer
 from tuning_data import DataModule
 
@@ -28,20 +30,19 @@ def _lines(file: str, count: int) -> list[bytes]:
         return list(islice(lines, count))
 
 
+def _saved_as(suffix: str, lines: list[bytes], group_rows: int) -> bytes:
+    content = b"".join(lines)
+    if suffix == "parquet":
+        table, file = pyarrow.json.read_json(pyarrow.BufferReader(content)), io.BytesIO()
+        pyarrow.parquet.write_table(table, file, row_group_size=group_rows)
+        return file.getvalue()
+    return gzip.compress(content, 1) if suffix.endswith("gz") else content
+
+
 def _seconds(tokenizer: Any, processor: Any = None, **keys: Any) -> float:
     started = time.perf_counter()
     DataModule({"cache_dir": "cache"} | keys, tokenizer, processor).prepare()
     return time.perf_counter() - started
-
-
-def _megabytes_in_use() -> float:
-    """From here on, the peak is counted anew."""
-    Path("/proc/self/clear_refs").write_text("5")
-    return psutil.Process().memory_info().rss / 1e6
-
-
-def _peak_megabytes() -> float:
-    return next(int(line.split()[1]) for line in Path("/proc/self/status").open() if "VmHWM" in line) * 1024 / 1e6
 
 
 def warm_start(file: str, tokenizer: str, saved: bool) -> dict[str, float]:
@@ -92,11 +93,7 @@ print(sum(1 for _ in data.train_dataset))
 def hub_stream(file: str, tokenizer: str, rows: int, suffix: str) -> dict[str, float]:
     """One pass, from a server on loopback that answers as the Hub does."""
     tokenizer_with(tokenizer).save_pretrained("tokenizer")
-    content = b"".join(_lines(file, rows))
-    if suffix == "parquet":
-        pyarrow.parquet.write_table(pyarrow.json.read_json(pyarrow.BufferReader(content)), "rows", row_group_size=1000)
-        content = Path("rows").read_bytes()
-    content = gzip.compress(content, 1) if suffix.endswith("gz") else content
+    content = _saved_as(suffix, _lines(file, rows), group_rows=1000)
     with FileServer() as server:
         server.commit({f"train.{suffix}": content})
         variables = os.environ | server.variables(Path("home").absolute()) | {"HF_HUB_OFFLINE": "0"}
@@ -108,20 +105,20 @@ def hub_stream(file: str, tokenizer: str, rows: int, suffix: str) -> dict[str, f
     return {"downloaded": server.bytes_sent / 1e6, "size": len(content) / 1e6, "requests": float(server.gets)}
 
 
-def many_datasets(file: str, tokenizer: str, datasets: int, compressed: bool) -> dict[str, float]:
+def many_datasets(file: str, tokenizer: str, datasets: int, suffix: str) -> dict[str, float]:
     """Each has eight files of 4 MB. The memory is what the first 30,000 rows add to the process."""
-    own, content = tokenizer_with(tokenizer), b"".join(_lines(file, 2000))
-    Path("rows").write_bytes(gzip.compress(content, 1) if compressed else content)
+    own = tokenizer_with(tokenizer)
+    Path("rows").write_bytes(_saved_as(suffix, _lines(file, 3500), group_rows=3500))
     for dataset in range(datasets):
         Path(str(dataset)).mkdir()
         for number in range(8):
-            Path(f"{dataset}/{number}.jsonl{'.gz' * compressed}").hardlink_to("rows")
+            Path(f"{dataset}/{number}.{suffix}").hardlink_to("rows")
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    before, started = _megabytes_in_use(), time.perf_counter()
+    before, started = restart_peak(), time.perf_counter()
     data = DataModule({"datasets": list(map(str, range(datasets))), "streaming": True}, own)
     for _ in islice(data.train_dataset, 30_000):
         pass
-    return {"seconds": time.perf_counter() - started, "added": _peak_megabytes() - before}
+    return {"seconds": time.perf_counter() - started, "added": peak_megabytes() - before}
 
 
 def skipped_rows(file: str, tokenizer: str, megabytes: int) -> dict[str, float]:
@@ -132,5 +129,5 @@ def skipped_rows(file: str, tokenizer: str, megabytes: int) -> dict[str, float]:
         for line in cycle(lines):
             if rows.write(line[:-2] + b"\n") and rows.tell() > megabytes * 1e6:
                 break
-    before = _megabytes_in_use()
-    return {"seconds": _seconds(own, datasets=["rows.jsonl"], on_bad_row="skip"), "added": _peak_megabytes() - before}
+    before = restart_peak()
+    return {"seconds": _seconds(own, datasets=["rows.jsonl"], on_bad_row="skip"), "added": peak_megabytes() - before}

@@ -362,3 +362,9 @@ def test_a_row_that_cannot_be_parsed_is_written_to_the_rejected_file_too(make):
     report = make(written("a.csv", "prompt,completion\na,b\nc,d,e\n"), on_bad_row="skip").report.datasets["a"]
     entry = json.loads(Path(report.rejected_file).read_text())
     assert entry["place"] == "a.csv:3" and "['c', 'd', 'e']" in entry["row"]
+
+
+@pytest.mark.parametrize("blank_lines", [29, 30, 31, 500])
+def test_a_header_below_many_blank_lines_is_found(make, blank_lines):
+    Path("a.csv").write_text("\n" * blank_lines + "text\none\ntwo\n")
+    assert make("a.csv").report.datasets["a"].rows_kept == 2

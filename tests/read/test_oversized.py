@@ -52,7 +52,7 @@ def read(entry):
             try:
                 text = shard.codec.parse(raw)["text"]
             except BadRow as error:
-                assert "64 MiB" in str(error) and shard.ends_in_oversized_row and row == len(shard.rows) - 1
+                assert "64 MiB" in str(error) and shard.is_oversized and row == len(shard.rows) - 1
                 text = OVERSIZED
             found.append((shard.count_first_line() + line if shard.count_first_line() else shard.first_row + row, text))
     return found
@@ -207,4 +207,17 @@ def test_an_endless_row_is_known_before_it_is_read(name, keys, opening, repeated
     (shard,) = islice(shards_of(entry), 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert shard.ends_in_oversized_row and peak < 500_000
+    assert shard.is_oversized and peak < 500_000
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("others", [0, 40])
+def test_an_endless_row_is_refused_without_reading_to_its_end(make, monkeypatch, streaming, others):
+    """The file is damaged at its end, so the error would be another if that were reached."""
+    monkeypatch.setattr("tuning_data.read.shards.SHARD_BYTES", 2**20)
+    write_jsonl("d/a.jsonl", numbered(20_000))  # enough to start workers, which read ahead
+    for number in range(others):
+        write_jsonl(f"d/b{number}.jsonl", numbered(1))
+    Path("d/c.jsonl.gz").write_bytes(gzip.compress(b"a" * 2**20) * 4 + b"damaged")
+    with pytest.raises(DataError, match="c.jsonl.gz:1: a row is larger"):
+        list(make("d", streaming=streaming, num_workers=2).train_dataset)

@@ -18,8 +18,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from tuning_data import DataError, DatasetConfig
-from tuning_data.read.shards import leading_shards
 from tuning_data.read.sources import Source
+from tuning_data.stream.prepare import _first_rows
 
 TEXTS = [random.Random(row).randbytes(1000).hex() for row in range(2500)]  # three shards
 TABLE = pa.table({"text": TEXTS, "reversed": [text[::-5] for text in TEXTS], "number": range(len(TEXTS))})
@@ -61,10 +61,10 @@ def parts_of(path, **keys):
 def most_held(parts):
     """The bytes that reading holds between shards."""
     most, before = 0, pa.total_allocated_bytes()
-    shards = leading_shards(parts, len(TEXTS) + 1)
+    shards = _first_rows(parts, len(TEXTS) + 1)
     tracemalloc.start()
     while item := next(shards, None):
-        shard = weakref.ref(item[0])
+        shard = weakref.ref(item)
         del item
         assert shard() is None
         most = max(most, tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - before)

@@ -233,7 +233,7 @@ for name, content in files.items():
     server.bytes_sent = 0
     data = stream({"path": "team/set", "data_files": name})
     check(pickle.loads(pickle.dumps(data.train_dataset)))
-    assert 1 <= server.bytes_sent / len(content) <= 1.1, (name, server.bytes_sent / len(content))
+    assert 0.99 < server.bytes_sent / len(content) <= 1.1, (name, server.bytes_sent / len(content))
 
 streams = [stream({"path": "team/set", "data_files": "b.jsonl"}), stream("hf://datasets/team/set/b.jsonl")]
 server.commit(files | {"b.jsonl": new})

@@ -53,6 +53,7 @@ def random_recipe(seed):
 def test_neither_the_budget_nor_encoding_files_together_changes_the_rows(make, small_shards, monkeypatch, seed):
     data = make(**random_recipe(seed))
     expected, tokens = list(data.train_dataset), [own.tokens for own in data.report.datasets.values()]
+    monkeypatch.setattr(shelf, "HEAVY_READERS", seed % 2)
     for module, name, value in ((shelf, "MEMORY_BYTES", 6000 * (seed // 4)), (dataset_reader, "FEW_FILES", 10**6)):
         monkeypatch.setattr(module, name, value)
         assert list(data.train_dataset) == expected

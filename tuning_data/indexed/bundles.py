@@ -54,7 +54,7 @@ def bundled(found: Iterable[SourceShard], files: int) -> Iterator[Bundle]:
     size = 0
     for shard in found:
         facts = shard.facts
-        is_small = files > FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE
+        is_small = files > FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE and not facts.is_oversized
         if members and not is_small:
             yield Bundle(members)
             members, size = [], 0

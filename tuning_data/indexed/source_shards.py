@@ -24,6 +24,7 @@ class ShardFacts(msgspec.Struct, array_like=True):
     size: int
     line: int | None
     row: int | None
+    is_oversized: bool
     rows: int | None = None
 
 
@@ -107,7 +108,7 @@ def _in_order(source: Source, item: Any) -> Iterator[SourceShard]:
             if shard.seek:
                 line = next_line
                 next_line += _line_breaks(shard.payload)
-            facts = ShardFacts(shard.digest(), len(shard.payload), line, shard.first_row)
+            facts = ShardFacts(shard.digest(), len(shard.payload), line, shard.first_row, shard.is_oversized)
             yield SourceShard(shard.source, facts, partial(_same, shard))
 
 

@@ -226,6 +226,8 @@ def _encode_missing(pipeline: Pipeline, job: _EncodeAndCache, datasets: list[_Da
                 else:
                     begun.add(key)
                     yield _ShardToEncode(number, bundle.read(), bundle.digest)
+                if bundle.members[0].facts.is_oversized and not own.bad_rows.skips:
+                    return  # it ends the run, which must not wait for the end of an endless row
 
     results = run_in_order(
         job,

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,14 +31,18 @@ class _Entry(msgspec.Struct, array_like=True):
 
 def bad_row_entry(error: BadRow, codec: Codec, raw: object) -> bytes:
     """With the row as it was written, so that its source need not be read again to show it."""
+    message = str(error).encode(errors="backslashreplace").decode()
+    return msgspec.json.encode(_Entry(message, msgspec.Raw(_as_written(codec, raw))))
+
+
+def _as_written(codec: Codec, raw: object) -> bytes:
     if isinstance(raw, bytes | str):
-        row = msgspec.json.encode(raw.decode(errors="backslashreplace") if isinstance(raw, bytes) else raw)
-    else:
-        try:
-            row = msgspec.json.encode(codec.parse(raw), enc_hook=str)
-        except (BadRow, ValueError, TypeError, RecursionError):
-            row = msgspec.json.encode(ascii(raw))
-    return msgspec.json.encode(_Entry(str(error).encode(errors="backslashreplace").decode(), msgspec.Raw(row)))
+        return msgspec.json.encode(raw.decode(errors="backslashreplace") if isinstance(raw, bytes) else raw)
+    with suppress(BadRow, ValueError, TypeError, RecursionError):
+        return msgspec.json.encode(codec.parse(raw), enc_hook=str)
+    with suppress(ValueError, RecursionError):  # as for a number of thousands of digits
+        return msgspec.json.encode(ascii(raw))
+    return b"null"
 
 
 def count_bad_rows(encoded: EncodedShard, rows: int | None = None) -> int:

@@ -58,8 +58,8 @@ def _read(file: File, config: DatasetConfig) -> Iterator[Shard]:
 def _read_head(stream: IO[str], file: File) -> tuple[list[str], str]:
     """The lines among which the header lies, and the start of a long line if one ends them."""
     head: list[str] = []
-    size = 0
-    while len(head) < _HEADER_SEARCH_LINES and size < LONG_ROW_CHARS and (line := stream.readline(LONG_ROW_CHARS)):
+    size, most_lines = 0, _HEADER_SEARCH_LINES
+    while len(head) < most_lines and size < LONG_ROW_CHARS and (line := stream.readline(LONG_ROW_CHARS)):
         size += len(line)
         if len(line) == LONG_ROW_CHARS and line[-1] != "\n":
             if any(map(str.strip, head)):
@@ -69,6 +69,8 @@ def _read_head(stream: IO[str], file: File) -> tuple[list[str], str]:
             except OversizedRow:
                 raise DataError(f"{file.name}:{len(head) + 1}: where the header should be, {TOO_LARGE}") from None
         head.append(line)
+        if len(head) == most_lines and not any(map(str.strip, head)):
+            most_lines *= 2
     return head, ""
 
 

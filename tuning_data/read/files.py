@@ -109,7 +109,9 @@ class File:
     @contextmanager
     def open_text(self, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
         with self.open() as stream:
-            yield io.TextIOWrapper(stream, "utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
+            # Text is read with `read1`, which would pass the stream's buffer by and open a local file for each 8 KB.
+            source = stream if self.compression else io.BufferedReader(ForwardReader(stream))
+            yield io.TextIOWrapper(source, "utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
 
     def lines_before(self, offset: int) -> int:
         """Counted only when a message needs it, so that a part can be opened without reading what precedes it."""

@@ -2,7 +2,7 @@
 
 import io
 import os
-from typing import IO, Any
+from typing import Any
 
 from fsspec.core import strip_protocol
 
@@ -25,13 +25,13 @@ class LocalFile:
     def check(self) -> None:
         self.stamp.check(self.path, self.name)
 
-    def open(self, wanted: range) -> IO[bytes]:
+    def open(self, wanted: range) -> io.BufferedReader:
         if self.size() > _BUFFER_BYTES:
             return io.BufferedReader(_Reader(self, wanted.start), _BUFFER_BYTES)
         self.read_into(content := bytearray(self.size()), 0)
         stream = io.BytesIO(content)
         stream.seek(wanted.start)
-        return stream
+        return io.BufferedReader(stream)
 
     def read_into(self, buffer: Any, position: int) -> int:
         """It keeps no descriptor, since a stream may be in the middle of thousands of files."""

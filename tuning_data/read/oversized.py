@@ -35,7 +35,7 @@ class StandIn:
 
 def stand_in(source: str, **place: Any) -> Shard:
     # Where shards are reached by seeking, lines are numbered by the line breaks in the payloads before them.
-    return Shard(StandIn(), b"\n", source, **place, ends_in_oversized_row=True)
+    return Shard(StandIn(), b"\n", source, **place, is_oversized=True)
 
 
 def whole_row(pieces: Iterator[AnyStr], limit: int, line: int = 1, size: Callable[[AnyStr], int] = len) -> bytearray:

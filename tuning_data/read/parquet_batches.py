@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pyarrow.parquet as pq
 
 from tuning_data.read.files import File, seekable_copy
 from tuning_data.read.raw_reader import SeekableReader
+from tuning_data.read.shards import hand_over
 
 # Each column has a buffer. Filling it from a remote file takes a request.
 _LOCAL_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 32 << 10, 1 << 20
@@ -29,7 +31,11 @@ def batches_of_group(file: File, footer: bytes, group: int, rows: int) -> Iterat
     wanted = _bytes_of(metadata.row_group(group))
     with file.open(wanted) if file.is_local or len(wanted) <= _ONE_REQUEST_BYTES else _ExactReader(file) as stream:
         reader = pq.ParquetFile(stream, metadata=metadata, buffer_size=buffer_size, pre_buffer=False)
-        yield from reader.iter_batches(rows, row_groups=[group], use_threads=False)
+        batches = reader.iter_batches(rows, row_groups=[group], use_threads=False)
+        yield from islice(batches, max(metadata.row_group(group).num_rows - 1, 0) // rows)
+        last = list(batches)
+    del stream, reader, batches  # many a group is one shard, and nothing need wait with that
+    yield from hand_over(last)
 
 
 def batches_of_copy(file: File, rows: int) -> Iterator[pa.RecordBatch]:

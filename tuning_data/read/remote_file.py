@@ -110,6 +110,8 @@ class _Reader(SeekableReader):
             self._block, self._block_start = self._file.fetch(self.position, self._stop(len(buffer))), self.position
         data = memoryview(self._block)[self.position - self._block_start :][: len(buffer)]
         buffer[: len(data)] = data
+        if self.position + len(data) == self._block_start + len(self._block):
+            self._block = b""
         return len(data)
 
     def _stop(self, asked: int) -> int:

@@ -1,6 +1,6 @@
 """A source is cut into parts, which open independently, and each part into shards, which are encoded and cached."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,7 +42,7 @@ class Shard:
     `first_line` and `first_row` count from 1, and are None for a source without them. A shard that was reached by
     seeking has `seek` in place of `first_line`: its file, and the byte at which it starts.
 
-    A shard that `ends_in_oversized_row` is given before the rest of that row is read, which may take any time.
+    One that `is_oversized` stands in for a row over the limit, and is given before the rest of that row is read.
     """
 
     codec: Codec
@@ -51,7 +51,7 @@ class Shard:
     first_line: int | None = None
     first_row: int | None = None
     seek: tuple[File, int] | None = None
-    ends_in_oversized_row: bool = False
+    is_oversized: bool = False
 
     def digest(self) -> str:
         return digest(self.codec.stored_name, self.payload)
@@ -74,12 +74,14 @@ class Shard:
 class Part:
     """A run of shards that can be read without what precedes it: a range of a file, a row group, or a whole file.
 
-    A stream leaves thousands of parts half read, so `read` must keep no reference to a shard that it has given.
+    A stream leaves thousands of parts half read, so `read` must keep no reference to a shard that it has given. Where
+    it holds megabytes all the same, but is short enough to be read again from its start, the part `is_heavy`.
     """
 
     source: str
     read: Callable[[], Iterator[Shard]]
     file: File | None = None
+    is_heavy: bool = False
 
     def shards(self, skip: int = 0) -> Iterator[Shard]:
         with reading(self.source):
@@ -99,17 +101,6 @@ def reading(source: str) -> Iterator[None]:
         raise DataError(f"{source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
     except Exception as error:  # each file system and decompressor has exceptions of its own
         raise unreadable(source, error) from error
-
-
-def leading_shards(parts: Iterable[Part], rows: int | None) -> Iterator[tuple[Shard, int | None]]:
-    """The shards that hold the first `rows` rows, each with how many rows are still wanted."""
-    for part in parts:
-        shards = part.shards()
-        while ready := list(islice(shards, 1)):
-            wanted, rows = rows, None if rows is None else rows - len(ready[0].rows)
-            yield ready.pop(), wanted
-            if rows is not None and rows <= 0:
-                return
 
 
 def hand_over(items: list[Item]) -> Iterator[Item]:

@@ -77,7 +77,7 @@ def parquet_parts(file: File, config: DatasetConfig) -> list[Part]:
     footer, counts = read_footer(file)  # the parts share it, and so it is pickled once
     first_rows = enumerate(accumulate(counts, initial=1))
     return [
-        Part(file.name, partial(_read_row_group, file, footer, group, first_row), file)
+        Part(file.name, partial(_read_row_group, file, footer, group, first_row), file, is_heavy=file.is_local)
         for group, first_row in islice(first_rows, len(counts))
     ]
 

@@ -59,7 +59,6 @@ class _Paragraphs:
     """Finds the runs of lines between blank lines."""
 
     def __init__(self, stream: IO[str]) -> None:
-        stream._CHUNK_SIZE = oversized.PIECE_SIZE  # type: ignore[attr-defined]  # each chunk opens a local file anew
         self._stream = stream
         self._line = 1
         self._is_at_end = False

@@ -190,7 +190,8 @@ class DatasetReader:
         for deal in iter(self._deal, None):
             yield deal
             rows, size = rows + len(deal.rows), size + len(deal.shard.payload)
-            if len(self._dataset.parts) <= FEW_FILES or rows >= self._chunk_rows // 4 or size >= shards.SHARD_BYTES:
+            is_enough = rows >= self._chunk_rows // 4 or size >= shards.SHARD_BYTES
+            if is_enough or len(self._dataset.parts) <= FEW_FILES or deal.shard.is_oversized:
                 return
 
     def _starts(self, deals: list[_Deal], from_rows: list[int], encoded: EncodedShard) -> list[ShardStart]:

@@ -1,5 +1,6 @@
 """What a reader has read and not yet served: a shard of each open part, and one chunk of tokens."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,7 +19,9 @@ class OpenPart:
 
     def __init__(self, part: Part, number: int, shelf: Shelf) -> None:
         self._part, self._shelf = part, shelf
-        self._shards, self._number = part.shards(number), number - 1
+        self._shards: Iterator[Shard] | None = None
+        self._number = number - 1
+        self._stays_open = not part.is_heavy or shelf.heavy_readers.room_for(1)
         self._kept: Shard | None = None  # without its payload, unless there was `_room` for it
         self._room: Room | None = None
         self._payload: Shelved | None = None
@@ -27,8 +30,9 @@ class OpenPart:
     def shard(self, number: int) -> Shard | None:
         """The one that was kept, or the next. None past the part's end."""
         if number > self._number:
-            self._number = number
-            return next(self._shards, None)
+            shards = self._shards or self._part.shards(number)
+            self._shards, self._number = shards if self._stays_open else None, number
+            return next(shards, None)
         if self._room:
             return self._kept
         assert self._kept
@@ -43,7 +47,7 @@ class OpenPart:
         if self._kept:
             return
         self._rows = len(shard.rows)
-        self._room = self._shelf.room_for(2 * len(shard.payload) + _BYTES_PER_SPLIT_ROW * self._rows)
+        self._room = self._shelf.memory.room_for(2 * len(shard.payload) + _BYTES_PER_SPLIT_ROW * self._rows)
         self._kept = shard if self._room else replace(shard, payload=b"")
         is_quick_to_read = shard.seek and self._part.file and self._part.file.is_local
         if not (self._room or is_quick_to_read):
@@ -69,7 +73,7 @@ class Chunk:
         """While its examples wait to be due."""
         encoded = replace(self.encoded, bad_rows=Ragged.of([]), file_stamps=b"")
         bulk = encoded.tokens.ids, encoded.example_extras
-        self.room = shelf.room_for(sum(each.values.nbytes for each in bulk))
+        self.room = shelf.memory.room_for(sum(each.values.nbytes for each in bulk))
         if not self.room:
             self._shelved = [shelf.put(each.values) for each in bulk]
             encoded = _with_bulk(encoded, *(Ragged(np.zeros(0), each.offsets) for each in bulk))

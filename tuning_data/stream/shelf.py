@@ -14,25 +14,36 @@ import numpy as np
 from tuning_data.errors import DataError
 
 MEMORY_BYTES = 64 << 20
+HEAVY_READERS = 32  # of Parquet's row groups, at some 5 MB each
 
 
 class Room:
-    """A part of the budget, which is free again once this object is dropped."""
+    """A part of a budget, which is free again once this object is dropped."""
+
+
+class Budget:
+    """Hands out room until there is none. Readers take turns, so to evict one for another would gain nothing."""
+
+    def __init__(self, size: int) -> None:
+        self._left = size
+
+    def room_for(self, size: int) -> Room | None:
+        if size > self._left:
+            return None
+        self._add(-size)
+        weakref.finalize(room := Room(), self._add, size)
+        return room
+
+    def _add(self, size: int) -> None:
+        self._left += size
 
 
 class Shelf:
-    """Hands out room in memory while there is some, and keeps arrays on disk."""
+    """A lane's budgets, and the arrays that it keeps on disk."""
 
     def __init__(self) -> None:
-        self._used = 0
+        self.memory, self.heavy_readers = Budget(MEMORY_BYTES), Budget(HEAVY_READERS)
         self._dropped: list[tuple[int]] = []
-
-    def room_for(self, size: int) -> Room | None:
-        if self._used + size > MEMORY_BYTES:
-            return None
-        self._used += size
-        weakref.finalize(room := Room(), self._free, size)
-        return room
 
     def put(self, values: np.ndarray) -> "Shelved":
         with self._disk() as database:
@@ -46,9 +57,6 @@ class Shelf:
     def read(self, number: int, start: int, stop: int | None) -> bytes:
         with self._disk() as database, database.blobopen("arrays", "content", number, readonly=True) as blob:
             return blob[start:stop]
-
-    def _free(self, size: int) -> None:
-        self._used -= size
 
     @contextmanager
     def _disk(self) -> Iterator[Any]:
