@@ -215,7 +215,7 @@ def test_an_endless_row_is_known_before_it_is_read(name, keys, opening, repeated
 def test_an_endless_row_is_refused_without_reading_to_its_end(make, monkeypatch, streaming, others):
     """The file is damaged at its end, so the error would be another if that were reached."""
     monkeypatch.setattr("tuning_data.read.shards.SHARD_BYTES", 2**20)
-    write_jsonl("d/a.jsonl", numbered(20_000))  # enough to start workers, which read ahead
+    write_jsonl("d/a.jsonl", numbered(1 if streaming else 20_000))  # enough to start workers, which read ahead
     for number in range(others):
         write_jsonl(f"d/b{number}.jsonl", numbered(1))
     Path("d/c.jsonl.gz").write_bytes(gzip.compress(b"a" * 2**20) * 4 + b"damaged")

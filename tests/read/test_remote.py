@@ -207,7 +207,7 @@ def test_hub_datasets_arrive_as_written_and_then_open_offline(server, tmp_path):
 
 
 HUB_STREAMS = """
-import gzip, io, os, pickle, sys
+import gzip, io, os, pickle, time
 import pyarrow.json, pyarrow.parquet
 from tests.servers import FileServer
 
@@ -215,9 +215,10 @@ server = FileServer()
 os.environ.update(server.variables("home"), HF_TOKEN="secret")
 from transformers import AutoTokenizer
 from tuning_data import DataModule
-from tuning_data.read import retries, shards
+from tuning_data.read import shards
 
-tokenizer, shards.SHARD_BYTES, retries.RETRY_SECONDS = AutoTokenizer.from_pretrained("tokenizer"), 400_000, (0,) * 4
+tokenizer, shards.SHARD_BYTES = AutoTokenizer.from_pretrained("tokenizer"), 400_000
+time.sleep = lambda seconds: None  # the Hub's client waits between tries of its own
 old, new = (open(name, "rb").read() for name in ("old", "new"))
 pyarrow.parquet.write_table(pyarrow.json.read_json("old"), table := io.BytesIO(), row_group_size=100)
 files = {"a.jsonl": old, "a.jsonl.gz": gzip.compress(old), "a.parquet": table.getvalue(), "b.jsonl": old}

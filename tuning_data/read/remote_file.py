@@ -16,8 +16,8 @@ from tuning_data.read.retries import retried
 from tuning_data.store.disk import TemporaryFolder
 from tuning_data.store.stamps import changed_while_read
 
-# Where nothing says how much is wanted, requests double between the first two sizes. The last is the most in one.
-_FIRST_REQUEST_BYTES, _USUAL_REQUEST_BYTES, _LARGEST_REQUEST_BYTES = 16 << 10, 512 << 10, 4 << 20
+# Where nothing says how much is wanted, requests double between the first two sizes. The largest holds a shard.
+_FIRST_REQUEST_BYTES, _USUAL_REQUEST_BYTES, _LARGEST_REQUEST_BYTES = 16 << 10, 512 << 10, 2200 << 10
 # What file systems call the mark of a version, the most telling first.
 _VERSION_KEYS = "ETag", "etag", "generation", "xet_hash", "mtime", "LastModified", "last_modified", "modify", "created"
 
