@@ -13,12 +13,14 @@ TOKEN = "secret"
 class FileServer(ThreadingHTTPServer):
     """Serves `files`, and `commit`s on the Hub. `before_body` is called at each download, and may return a fault."""
 
+    request_queue_size = 256
+
     def __init__(self, files=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.commits = dict(files or {}), {}
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.gets = self.bytes_sent = 0
-        self.has_ranges, self.headers = True, {"ETag", "Content-Length"}
+        self.has_ranges, self.headers, self.head_headers = True, {"ETag", "Content-Length"}, set()
         self.before_body = lambda start: None  # the most bytes to send, or a status with its headers
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -78,7 +80,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send(*fault or (416, {}))
         own = {"ETag": f'"{hashlib.sha1(body[:: len(body) // 10**5 + 1]).hexdigest()}"', "Content-Length": stop - start}
         own["Last-Modified"] = self.date_time_string(int(own["ETag"][1:8], 16))
-        headers = (headers or {}) | {name: own[name] for name in server.headers}
+        names = server.headers | (server.head_headers if self.command == "HEAD" else set())
+        headers = (headers or {}) | {name: own[name] for name in names}
         headers |= {"Content-Range": f"bytes {start}-{stop - 1}/{len(body)}"} if wanted else {}
         sent = memoryview(body)[start:stop][:fault] if self.command == "GET" else b""
         server.bytes_sent += len(sent)

@@ -123,7 +123,8 @@ class Pipeline:
     def rejected_file(self, entry: DatasetConfig) -> Path:
         """Where the dataset's skipped bad rows are written."""
         name = re.sub(r"[^\w.-]", "_", str(entry.name))[:64]
-        return self.cache_dir / "rejected" / f"{name}-{digest(str(Path.cwd()), entry.paths)[:8]}.jsonl"
+        job = digest(str(Path.cwd()), entry.paths, self.task.name, _values_for_digest(entry))
+        return self.cache_dir / "rejected" / f"{name}-{job[:8]}.jsonl"
 
     def recipe_digest(self) -> str:
         """The same on every rank of one job, and when a run is resumed. It says nothing of the data's content.

@@ -77,6 +77,13 @@ def test_a_folder_that_moves_while_it_is_opened_is_followed(make, monkeypatch, i
     assert len(SavedRows(Path("saved"), manifest, "train").lengths) == len(OLD)
 
 
+def test_a_folder_that_is_rebuilt_as_it_is_checked_is_not_called_damaged(make):
+    manifest = (rebuild(make, OLD), tokenized_path.read_manifest(Path("saved")))[1]
+    rebuild(make)
+    with pytest.raises(DataError, match="^Another job rebuilt the tokenized_path saved"):
+        tokenized_path.check_contents(Path("saved"), manifest, Path("cache"), thoroughly=True)
+
+
 def test_a_save_leaves_another_that_is_under_way_alone(make, monkeypatch):
     write_origins = tokenized_path.write_origins
 
@@ -112,8 +119,15 @@ def test_a_job_that_stops_at_a_bad_row_tries_it_again_and_harms_none_that_skips_
     with pytest.raises(DataError, match="a.jsonl:3: .*is down"):
         make(entry).prepare()
     Path("down").unlink()
-    assert len(make(entry).train_dataset) == len(make(entry, on_bad_row="skip").train_dataset) == 6
-    assert first_ids(pickle.loads(sent_to_a_worker)) == [100, 101, 103, 104, 105]
+    assert len(make(entry).train_dataset) == 6
+    resumed = make(entry, on_bad_row="skip").train_dataset
+    assert first_ids(pickle.loads(sent_to_a_worker)) == first_ids(resumed) == [100, 101, 103, 104, 105]
+
+
+def test_jobs_with_other_options_have_their_own_files_of_skipped_rows(make):
+    Path("a.jsonl").write_text('{"text": "a"}\n' + "broken\n" * 3)
+    reports = [make({"path": "a.jsonl", "max_samples": rows}, on_bad_row="skip").report for rows in (None, 2)]
+    assert [Path(report.datasets["a"].rejected_file).read_text().count("\n") for report in reports] == [3, 1]
 
 
 def test_a_bad_row_past_max_samples_stops_nothing(make):

@@ -5,6 +5,7 @@ import os
 import shutil
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -103,6 +104,24 @@ def test_a_saved_folder_is_made_from_the_files_that_it_describes(make, monkeypat
     with pytest.raises(DataError, match="^a.jsonl changed"):
         make(write("a.jsonl", ROWS), tokenized_path="saved").prepare()
     assert not Path("saved").exists()
+
+
+def test_a_file_that_joins_a_folder_meanwhile_waits_for_the_next_start(make, at_third_shard):
+    at_third_shard(lambda: write("d/b.jsonl", ROWS[:1]))
+    assert len(make(Path(write("d/a.jsonl", ROWS)).parent, tokenized_path="saved").train_dataset) == 600
+
+
+def test_a_path_through_a_link_and_back_is_the_systems(make):
+    write("real/sub/b.jsonl", ROWS[:1]), write("real/a.jsonl", ROWS[:2]), write("a.jsonl", ROWS[:3])
+    Path("link").symlink_to("real/sub")
+    assert len(make("link/../a.jsonl").train_dataset) == 2
+
+
+@pytest.mark.parametrize(("kind", "holds"), [("ext4", False), ("fuse.gcsfuse", True)])
+def test_another_inode_is_another_file_unless_the_disk_renumbers_them(monkeypatch, kind, holds):
+    mounts = [SimpleNamespace(fstype=kind, mountpoint=Path.cwd()), SimpleNamespace(fstype="fuse", mountpoint="/other")]
+    monkeypatch.setattr(stamps.psutil, "disk_partitions", lambda **_: mounts)
+    assert stamps.Stamp(1, 2, 3, 4, ()).holds(stamps.Stamp(1, 2, 3, 5, ()), "a.jsonl") == holds
 
 
 def test_the_megatron_command_writes_nothing(small_shards, monkeypatch):

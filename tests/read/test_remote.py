@@ -7,6 +7,7 @@ import json
 import random
 import time
 import zipfile
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests.processes import ENVIRONMENT, python
 from tests.samples import first_ids, numbered
 from tests.servers import FileServer
 from tuning_data import DataError
+from tuning_data.read.files import File
 
 CONTENT = "".join(json.dumps(row) + "\n" for row in numbered(400, 20)).encode()
 with zipfile.ZipFile(ZIPPED := io.BytesIO(), "w") as archive:
@@ -83,9 +85,9 @@ def test_other_file_systems(make):
 def test_a_download_that_keeps_dropping_ends_since_it_makes_progress(make, server, waits, name, has_ranges, streaming):
     server.files[f"/{name}"] = gzip.compress(padded(100)) if name.endswith("gz") else padded(100)
     server.has_ranges = has_ranges
-    server.before_body = lambda start: 100_000 * (1 if has_ranges else server.gets)
+    server.before_body = lambda start: 50_000 * (1 if has_ranges else server.gets)
     data = make(f"{server.url}/{name}", streaming=streaming)
-    assert sorted(first_ids(data.train_dataset)) == list(range(100, 500)) and len(waits) > 1
+    assert sorted(first_ids(data.train_dataset)) == list(range(100, 500)) and len(waits) > 5
 
 
 def test_a_url_that_makes_no_progress_is_reported(make, server, waits, caplog):
@@ -144,8 +146,10 @@ def test_a_url_that_changes_between_tries_is_not_spliced(make, server, small_sha
     assert served and max(first_ids(served)) < 500
 
 
-def test_a_response_without_a_length_that_ends_early_is_no_new_start(make, server):
-    server.files["/b.jsonl"], server.has_ranges, faults = padded(100), False, iter([None, 500_000, 9000])
+@pytest.mark.parametrize("has_ranges", [False, True])
+def test_a_response_without_a_length_is_held_to_the_length_that_another_gave(make, server, has_ranges):
+    server.files["/b.jsonl"], server.has_ranges = padded(100), has_ranges
+    faults = iter([None, 500_000, 9000, 600_000 - 500_000 * has_ranges])
 
     def dropping(start):
         server.headers = {"Content-Length"} if server.gets == 2 else set()
@@ -153,6 +157,28 @@ def test_a_response_without_a_length_that_ends_early_is_no_new_start(make, serve
 
     server.before_body = dropping
     assert first_ids(make(f"{server.url}/b.jsonl").train_dataset) == list(range(100, 500))
+
+
+def test_a_length_may_come_from_the_head_alone(make, server):
+    server.files["/b.jsonl"], server.has_ranges, server.headers = padded(100), False, set()
+    server.head_headers, server.before_body = {"Content-Length"}, lambda start: 300_000 * server.gets
+    assert first_ids(make(f"{server.url}/b.jsonl").train_dataset) == list(range(100, 500))
+
+
+def test_over_a_hundred_files_can_be_open_at_once(server):
+    server.files["/b.jsonl"] = padded(100)
+    with ExitStack() as stack:
+        streams = [stack.enter_context(File(f"{server.url}/b.jsonl").open()) for _ in range(110)]
+        assert {stream.read(10) for stream in streams} == {padded(100)[:10]}
+
+
+@pytest.mark.parametrize(("on_bad_row", "place"), [("skip", r", line \d+ from byte \d+: "), ("error", ":401: ")])
+def test_a_stream_downloads_nothing_to_number_a_line_that_it_skips(make, small_shards, on_bad_row, place):
+    fsspec.filesystem("memory").pipe("/skips/a.jsonl", CONTENT + b"broken\n")
+    data = make("memory://skips/a.jsonl", streaming=True, on_bad_row=on_bad_row)
+    with pytest.raises(DataError, match=f"a.jsonl{place}"):
+        list(data.train_dataset)
+        raise DataError(data.report.datasets["a"].bad_rows[0])
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
@@ -214,18 +240,18 @@ from tests.servers import FileServer
 server = FileServer()
 os.environ.update(server.variables("home"), HF_TOKEN="secret")
 from transformers import AutoTokenizer
-from tuning_data import DataModule
+from tuning_data import DataError, DataModule
 from tuning_data.read import shards
 
 tokenizer, shards.SHARD_BYTES = AutoTokenizer.from_pretrained("tokenizer"), 400_000
-time.sleep = lambda seconds: None  # the Hub's client waits between tries of its own
+time.sleep = (waits := []).append
 old, new = (open(name, "rb").read() for name in ("old", "new"))
 pyarrow.parquet.write_table(pyarrow.json.read_json("old"), table := io.BytesIO(), row_group_size=100)
 files = {"a.jsonl": old, "a.jsonl.gz": gzip.compress(old), "a.parquet": table.getvalue(), "b.jsonl": old}
 server.commit(files)
 
-def stream(entry):
-    return DataModule({"datasets": [entry], "streaming": True, "buffer_size": 16}, tokenizer).prepare()
+def stream(entry, **keys):
+    return DataModule({"datasets": [entry], "streaming": True, "buffer_size": 16} | keys, tokenizer).prepare()
 
 def check(dataset):
     assert sorted(row["input_ids"][0] for row in dataset) == list(range(100, 500))
@@ -236,11 +262,30 @@ for name, content in files.items():
     check(pickle.loads(pickle.dumps(data.train_dataset)))
     assert 0.99 < server.bytes_sent / len(content) <= 1.1, (name, server.bytes_sent / len(content))
 
+server.bytes_sent = 0
+assert len(stream({"path": "team/set", "data_files": "a.jsonl"}, eval_size=5).eval_dataset) == 5
+assert server.bytes_sent < len(old)
+
+refusals = [(503, {"Retry-After": 7})]
+server.before_body = lambda start: refusals.pop() if refusals else 300_000
+check(stream({"path": "team/set", "data_files": "a.jsonl"}, streaming=False).train_dataset)
+assert 7 in waits
+server.before_body = lambda start: None
+
 streams = [stream({"path": "team/set", "data_files": "b.jsonl"}), stream("hf://datasets/team/set/b.jsonl")]
 server.commit(files | {"b.jsonl": new})
-for data, has_ranges, most in zip(streams, (False, True), (None, 100_000)):
-    server.has_ranges, server.before_body = has_ranges, lambda start: most
+for data, has_ranges in zip(streams, (False, True)):
+    server.has_ranges, server.before_body = has_ranges, lambda start: 90_000 - start % 90_000 if has_ranges else None
     check(data.train_dataset)
+
+for headers in ({"Content-Length"}, set()):
+    server.headers, server.before_body = headers, lambda start: 0
+    try:
+        check(data.train_dataset)
+    except DataError as error:
+        assert str(error).startswith("Cannot read hf://datasets/team/set/b.jsonl: "), error
+    else:
+        raise SystemExit("Empty responses were taken for the file.")
 """
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from tests.samples import chat, first_ids, numbered, sentence, write_jsonl
 from tuning_data import DataError
-from tuning_data.stream import dataset_reader, shelf
+from tuning_data.stream import dataset_reader, in_hand, shelf
 from tuning_data.tasks.shard_encoder import ShardEncoder
 
 ROW_OF_STAGE = {
@@ -30,6 +30,8 @@ def write(name, rows):
     text = Path(write_jsonl(name, rows)).read_bytes()
     if name.endswith(".gz"):
         Path(name).write_bytes(gzip.compress(text))
+    elif name.endswith(".zst"):
+        Path(name).write_bytes(pa.compress(text, "zstd"))
     elif name.endswith(".parquet"):
         pq.write_table(pa.Table.from_pylist(rows), name)
     return name
@@ -41,7 +43,7 @@ def random_recipe(seed):
     for number, (files, most_rows) in enumerate([(2, 60), (40, 2), (3, 30)]):
         for file in range(files):
             rows = [ROW_OF_STAGE[stage](rng) for _ in range(rng.randint(1, most_rows))]
-            write(f"{number}/{file}.{rng.choice(['jsonl', 'jsonl.gz', 'parquet'])}", rows)
+            write(f"{number}/{file}.{rng.choice(['jsonl', 'jsonl.gz', 'jsonl.zst', 'parquet'])}", rows)
         entries.append({"path": str(number), "weight": rng.randint(1, 3)})
     entries[0] |= {"max_samples": 40}
     stop = rng.choice(["all_exhausted", "all_exhausted_without_replacement"])
@@ -53,6 +55,7 @@ def random_recipe(seed):
 def test_neither_the_budget_nor_encoding_files_together_changes_the_rows(make, small_shards, monkeypatch, seed):
     data = make(**random_recipe(seed))
     expected, tokens = list(data.train_dataset), [own.tokens for own in data.report.datasets.values()]
+    monkeypatch.setattr(in_hand, "_ROWS_IN_A_BLOCK", 3)
     monkeypatch.setattr(shelf, "HEAVY_READERS", seed % 2)
     for module, name, value in ((shelf, "MEMORY_BYTES", 6000 * (seed // 4)), (dataset_reader, "FEW_FILES", 10**6)):
         monkeypatch.setattr(module, name, value)

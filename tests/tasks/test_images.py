@@ -1,9 +1,11 @@
 import copy
+import errno
 import json
 import pickle
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import datasets
 import numpy as np
@@ -139,6 +141,13 @@ def test_the_cache_notices_images_that_come_and_go(vision):
     assert kept() == 2
 
 
+def test_an_image_that_the_disk_failed_to_give_is_tried_again(vision, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+        assert len(vision([ROW, chat("a", "b")], on_bad_row="skip").train_dataset) == 1
+    assert len(vision([ROW, chat("a", "b")], on_bad_row="skip").train_dataset) == 2
+
+
 def test_a_missing_image_is_not_tried_again_and_its_return_harms_no_running_job(vision, monkeypatch):
     rows = [ROW, chat("<image>a", "b") | {"images": ["1.png"]}]
     shutil.move("media/2.png", "2.png")
@@ -146,6 +155,7 @@ def test_a_missing_image_is_not_tried_again_and_its_return_harms_no_running_job(
     expected, sent_to_a_worker = running.to_list(), pickle.dumps(running)
     with monkeypatch.context() as patch:
         patch.delattr(Image, "open")
+        Path("media/1.png").chmod(0o444)
         assert vision(rows, on_bad_row="skip").train_dataset.to_list() == expected
     shutil.move("2.png", "media/2.png")
     assert len(vision(rows).train_dataset) == 2 and pickle.loads(sent_to_a_worker).to_list() == expected

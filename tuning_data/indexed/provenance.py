@@ -38,7 +38,7 @@ def provenance_of(pipeline: Pipeline) -> Provenance:
 def check_files(provenance: Provenance, pipeline: Pipeline) -> None:
     """Once the rows are made: that they were made from the files that it describes."""
     for entry, dataset in zip(pipeline.training + pipeline.evaluation, provenance.datasets + provenance.eval_datasets):
-        if entry.paths and (changed := set(dataset.files) ^ set(_files(pipeline, entry))):
+        if entry.paths and (changed := set(dataset.files) - set(_files(pipeline, entry))):
             raise changed_while_read(min(changed)[0])
 
 

@@ -106,11 +106,14 @@ class _DatasetShards:
                 return
 
     def cached(self, bundle: Bundle, rows: int | None) -> Path | None:
-        """The result with the fewest bad rows. Where one would stop the run, it is tried again instead."""
-        results = [(read_shard(path), path) for path in self.cache.results(bundle.digest)]
-        current = [(count_bad_rows(own, rows), path) for own, path in results if are_unchanged(own.file_stamps)]
-        bad_rows, path = min(current, default=(0, None))
-        return path if self.bad_rows.skips or not bad_rows else None
+        """A job that skips bad rows keeps to the result that has them, whatever another job has found since."""
+        results = ((read_shard(path), path) for path in self.cache.results(bundle.digest))
+        usable = [
+            (count_bad_rows(encoded), path)
+            for encoded, path in results
+            if (self.bad_rows.skips or not count_bad_rows(encoded, rows)) and are_unchanged(encoded.file_stamps)
+        ]
+        return max(usable, default=(0, None))[1]
 
     def add(self, bundle: Bundle, rows: int | None, result: Path | bytes) -> Path:
         starts = bundle.starts(self.name)
@@ -147,7 +150,10 @@ def tokenize(
 ) -> Tokenized:
     """`needs_keys` has a Megatron prefix read through for its rows' keys, even where no option needs them."""
     filters = filters or [None] * len(entries)
-    sources = [Source.find(entry) for entry in entries]
+    # A stream that holds out its first rows must not download all the rest.
+    sources = [
+        Source.find(entry, download=not (wanted and entry.max_samples)) for entry, wanted in zip(entries, filters)
+    ]
     encoders = [pipeline.shard_encoder(entry) for entry in entries]
     datasets, caches = [], dict[str, ShardCache]()
     for entry, source, encoder, wanted in zip(entries, sources, encoders, filters):

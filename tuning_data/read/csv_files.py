@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -106,8 +107,8 @@ def _find_header(head: list[str], file: File, config: DatasetConfig) -> Header:
     if not known(best) or not (is_under_title or (known(best) > 1 and not config.handlers)):
         widest = next((header for header in candidates if width(header) > 1), candidates[0])
         best = max((header for header in candidates if header.line == widest.line), key=width)
-    names = [plain_name(name) for name in best.names if name]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    names = Counter(plain_name(name) for name in best.names if name)
+    if repeated := [name for name, count in names.items() if count > 1]:
         raise DataError(f"{file.name}:{best.line}: the header names {show(repeated[0])} twice. Rename one column.")
     return best
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from fsspec.utils import compressions, get_protocol
 
 from tuning_data.config import FileType
+from tuning_data.read.hub_file import HubFile, is_in_a_repository
 from tuning_data.read.local_file import LocalFile
 from tuning_data.read.raw_reader import ForwardReader
 from tuning_data.read.remote_file import RemoteFile
@@ -82,7 +83,9 @@ class File:
         """The bytes as they are stored."""
         if self.is_local:
             return LocalFile(self.url, self.name)
-        return WebFile(self.url, self.name) if self._is_web else RemoteFile(self.url, self.name, self.storage_options)
+        if self._is_web:
+            return WebFile(self.url, self.name)
+        return (HubFile if is_in_a_repository(self.url) else RemoteFile)(self.url, self.name, self.storage_options)
 
     def check(self) -> None:
         """That a local file which has been used is still as it was. A remote one is checked as it is downloaded."""
@@ -107,11 +110,11 @@ class File:
             yield stream
 
     @contextmanager
-    def open_text(self, encoding: str, newline: str | None = None) -> Iterator[IO[str]]:
+    def open_text(self, encoding: str) -> Iterator[IO[str]]:
         with self.open() as stream:
             # Text is read with `read1`, which would pass the stream's buffer by and open a local file for each 8 KB.
             source = stream if self.compression else io.BufferedReader(ForwardReader(stream))
-            yield io.TextIOWrapper(source, "utf-8-sig" if encoding == "utf-8" else encoding, newline=newline)
+            yield io.TextIOWrapper(source, "utf-8-sig" if encoding == "utf-8" else encoding)
 
     def lines_before(self, offset: int) -> int:
         """Counted only when a message needs it, so that a part can be opened without reading what precedes it."""

@@ -1,6 +1,7 @@
 """Hub datasets. `datasets` finds a split's files; our readers read them, because its JSON loader changes values."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,12 @@ from tuning_data.config import DatasetConfig
 from tuning_data.errors import ConfigError, DataError, TuningDataError, suggest
 from tuning_data.hashing import digest
 from tuning_data.read.files import FILE_TYPES, File
+from tuning_data.read.retries import retried
 from tuning_data.store.cache import default_cache_dir
 from tuning_data.store.disk import write_whole
 
 _PLAIN_BUILDERS = ("json", "csv", "text", "parquet", "arrow")
+_CHUNK_BYTES = 256 << 10
 
 
 class _HubFile(msgspec.Struct):
@@ -38,7 +41,7 @@ def open_hub_dataset(repository: str, config: DatasetConfig, *, download: bool) 
             ) from error
         raise DataError(
             f"Dataset {config.name!r}: {repository} is no local path, and cannot be opened on the Hub: "
-            f"{str(error).rstrip('. ')}. Check `path`, `subset`, `revision` and `token`."
+            f"{str(error).rstrip('. ')}. Check `path`, `subset`, `revision`, `token` and the connection."
         ) from error
 
 
@@ -78,13 +81,16 @@ def _open(repository: str, config: DatasetConfig, download: bool) -> list[Any]:
 
 def _copies(files: list[_HubFile], config: DatasetConfig) -> list[File]:
     """In the Hub's own cache."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants, hf_hub_download
 
-    options: dict[str, Any] = {"repo_type": "dataset", "token": config.token}
-    return [
-        File(hf_hub_download(file.repository, file.path, revision=file.commit, **options), shown_as=file.url)
-        for file in files
-    ]
+    download = partial(hf_hub_download, repo_type="dataset", token=config.token)
+    # Its download keeps whole chunks only, and would never get further if connections dropped within 10 MB.
+    usual, constants.DOWNLOAD_CHUNK_SIZE = constants.DOWNLOAD_CHUNK_SIZE, _CHUNK_BYTES
+    try:
+        requests = (partial(download, file.repository, file.path, revision=file.commit) for file in files)
+        return [File(retried(request, file.url), shown_as=file.url) for request, file in zip(requests, files)]
+    finally:
+        constants.DOWNLOAD_CHUNK_SIZE = usual
 
 
 def _listing_file(repository: str, split: str, choice: dict[str, Any]) -> Path:

@@ -100,4 +100,4 @@ def open_image(reference: str, media_dir: str | None = None) -> Any:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         name = "given as bytes" if is_data else reference.replace(_UNDER, os.sep)
         cause = getattr(error, "strerror", None) or type(error).__name__
-        raise BadRow(f"the image {name} cannot be read ({cause}). Check the file, and `media_dir`.") from None
+        raise BadRow(f"the image {name} cannot be read ({cause}). Check the file, and `media_dir`.") from error

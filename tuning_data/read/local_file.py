@@ -16,7 +16,9 @@ class LocalFile:
     """Holds to the version that is there when it is made."""
 
     def __init__(self, url: str, name: str) -> None:
-        self.path = strip_protocol(url) if url.startswith("file:") else os.path.abspath(url)  # noqa: PTH100 - faster
+        # `abspath` would take `link/..` for `.`, and a `Path` for each of thousands of files takes long.
+        path = strip_protocol(url) if url.startswith("file:") else url
+        self.path = os.path.join(os.getcwd(), path)  # noqa: PTH109, PTH118
         self.name, self.stamp = name, Stamp.of(self.path)
 
     def size(self) -> int:

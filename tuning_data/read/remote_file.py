@@ -1,4 +1,4 @@
-"""The bytes of a file on the Hub, in a bucket or on another of `fsspec`'s file systems, all of one version."""
+"""The bytes of a file in a bucket, or on another of `fsspec`'s file systems, all of one version."""
 
 import io
 import uuid
@@ -10,7 +10,6 @@ from typing import Any
 
 import fsspec
 
-from tuning_data.read.hub_urls import at_its_commit
 from tuning_data.read.raw_reader import SeekableReader
 from tuning_data.read.retries import retried
 from tuning_data.store.disk import TemporaryFolder
@@ -26,17 +25,14 @@ class RemoteFile:
     """Holds to the version that is there when it is made, and downloads only the ranges that are read."""
 
     def __init__(self, url: str, name: str, options: dict[str, Any]) -> None:
-        self.name, self._options = name, options
+        self._url, self.name, self._options = url, name, options
         self._folder: TemporaryFolder | None = None
         self._is_keeping = False
         self._kept: list[tuple[range, Path]] = []
-        self._request_bytes = _LARGEST_REQUEST_BYTES
-        fixed = retried(partial(at_its_commit, url, options.get("token")), name)
-        self._url, self._can_change = fixed or url, not fixed
-        self._version = retried(self._version_now, name)
+        self._size = retried(self._find_size, name)
 
     def size(self) -> int:
-        return self._version[0]
+        return self._size
 
     def open(self, wanted: range) -> io.BufferedReader:
         return io.BufferedReader(_Reader(self, wanted))
@@ -57,41 +53,38 @@ class RemoteFile:
                     return stream.read(stop - start)
             elif start < kept.start:
                 stop = min(stop, kept.start)
-        content = retried(partial(self._download, start, min(stop, self.size())), self.name)
+        content = retried(
+            partial(self._some_of, start, min(stop, start + _LARGEST_REQUEST_BYTES, self._size)), self.name
+        )
         if self._folder and self._is_keeping:
             with suppress(OSError):  # without room, it is downloaded again
                 (copy := self._folder.path / uuid.uuid4().hex).write_bytes(content)
                 self._kept.append((range(start, start + len(content)), copy))
         return content
 
-    def _download(self, start: int, stop: int) -> bytes:
-        filesystem, path = fsspec.url_to_fs(self._url, **self._options)
-        count = min(stop - start, self._request_bytes)
-        known = {} if self._can_change else {"size": self.size()}
-        try:
-            with filesystem.open(path, "rb", cache_type="none", **known) as stream:
-                stream.seek(start)
-                content = stream.read(count)
-        except Exception:
-            self._request_bytes = max(count // 4, _FIRST_REQUEST_BYTES)  # a request that drops gives nothing at all
-            self._check_version()
-            raise
-        self._check_version()
-        if len(content) == self.size():  # the server ignores ranges
-            content = content[start : start + count]
-        if len(content) != count:
-            raise ConnectionError(f"{len(content)} of {count} bytes arrived")
-        self._request_bytes = min(self._request_bytes + _FIRST_REQUEST_BYTES, _LARGEST_REQUEST_BYTES)
+    def _some_of(self, start: int, stop: int) -> bytes:
+        if not (content := self._download(start, stop)):
+            raise ConnectionError("the response is empty")
         return content
 
-    def _check_version(self) -> None:
-        if self._can_change and self._version_now() != self._version:
-            raise changed_while_read(self.name)
+    def _find_size(self) -> int:
+        """It also notes the version to hold to."""
+        self._version = self._version_now()
+        return self._version[0]
+
+    def _download(self, start: int, stop: int) -> bytes:
+        filesystem, path = fsspec.url_to_fs(self._url, **self._options)
+        try:
+            with filesystem.open(path, "rb", cache_type="none") as stream:
+                stream.seek(start)
+                return stream.read(stop - start)
+        finally:
+            if self._version_now() != self._version:
+                raise changed_while_read(self.name)
 
     def _version_now(self) -> tuple[int, str]:
         filesystem, path = fsspec.url_to_fs(self._url, **self._options)
-        if self._can_change:
-            filesystem.invalidate_cache(path)
+        filesystem.invalidate_cache(path)
         info = filesystem.info(path)
         return info["size"], next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
 

@@ -36,6 +36,7 @@ _READERS: dict[str, Callable[[File, DatasetConfig], list[Part]]] = {
     "arrow": arrow_parts,
 }
 _OF_ONE_FILE_TYPE = {"delimiter": "csv", "quoted": "csv", "document": "text"}
+_QUICK_TO_UNPACK_BYTES = 32 << 20
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -102,7 +103,11 @@ class Source:
             _ = item.stored  # from here on it may not change
             if file_type == "text" and not self.config.file_type:
                 file_type = type_by_content(item, self.config)
-            return _READERS[file_type](item, self.config)
+            parts = _READERS[file_type](item, self.config)
+        # These decompressors hold megabytes, and are fast.
+        if item.is_local and item.compression in ("zstd", "lz4") and item.size() <= _QUICK_TO_UNPACK_BYTES:
+            return [replace(part, is_heavy=True) for part in parts]
+        return parts
 
 
 def _items(path: str, config: DatasetConfig, download: bool) -> list[Any]:

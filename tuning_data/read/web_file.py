@@ -1,6 +1,7 @@
 """The bytes at an `http` or `https` URL, all of one version, however often the connection drops."""
 
 import io
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from tuning_data.read.raw_reader import ForwardReader
 from tuning_data.read.retries import retried
 from tuning_data.store.stamps import changed_while_read
 
-_BLOCK_BYTES = 256 << 10
+_BLOCK_BYTES = 16 << 10  # `aiohttp` buffers twice this, and loses what it holds when the connection drops
 _OVERLAP_BYTES = 4096
 _SILENT_SECONDS = 60
 
@@ -24,7 +25,14 @@ class WebFile:
 
     def size(self) -> int:
         """0 if the server does not tell."""
-        return retried(partial(fsspec.filesystem("http").size, self.url), self.name) or 0
+        return retried(partial(_filesystem().size, self.url), self.name) or 0
+
+    def is_short(self, received: int) -> bool:
+        """Whether a response that ended after so many of the file's bytes was cut off."""
+        if "size" not in self._version:
+            with suppress(OSError):  # it may tell if it is asked for the size alone
+                return received < (_filesystem().size(self.url) or 0)
+        return "encoding" not in self._version and received < int(self._version.get("size", 0))
 
     def open(self, wanted: range) -> io.BufferedReader:
         return io.BufferedReader(ForwardReader(_Download(self)))
@@ -33,14 +41,14 @@ class WebFile:
         """The body, and the byte of the file at which it starts."""
         from aiohttp import ClientTimeout
 
-        filesystem = fsspec.filesystem("http")
+        filesystem = _filesystem()
         headers = {**filesystem.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
         if start and "encoding" not in self._version:  # a range would count the bytes before decoding
             headers["Range"] = f"bytes={start}-"
         options = {
             "size": -1,  # spares a request for it
             "timeout": ClientTimeout(sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS),  # and none on the whole
-            "read_bufsize": 4096,  # what waits in this buffer is lost when the connection drops
+            "read_bufsize": _BLOCK_BYTES,
         }
         try:
             body = filesystem.open(self.url, block_size=0, headers=headers, **options)
@@ -55,6 +63,18 @@ class WebFile:
             body.close()
             raise changed_while_read(self.name)
         return body, start if body.r.status == 206 else 0
+
+
+def _filesystem() -> Any:
+    return fsspec.filesystem("http", get_client=_client)
+
+
+async def _client(**options: Any) -> Any:
+    """With no limit on connections: a stream holds one for each open file, and would wait for itself."""
+    from aiohttp import ClientSession, TCPConnector
+
+    options = {"connector": TCPConnector(limit=0)} | options
+    return ClientSession(**options)
 
 
 def _version_of(headers: Any) -> dict[str, str]:
@@ -76,14 +96,15 @@ class _Download:
         self._file = file
         self._body: Any = None
         self._position = 0
+        self._is_at_end = False
         self._last_bytes = b""
         self._block = io.BytesIO()
 
     def read(self, size: int) -> bytes:
-        if data := self._block.read(size):
+        if (data := self._block.read(size)) or self._is_at_end:
             return data
         block = retried(self._next_block, self._file.name)
-        self._position += len(block)
+        self._position, self._is_at_end = self._position + len(block), not block
         self._block, self._last_bytes = io.BytesIO(block), (self._last_bytes + block)[-_OVERLAP_BYTES:]
         return self._block.read(size)
 
@@ -96,7 +117,9 @@ class _Download:
         try:
             if not self._body:
                 self._connect()
-            return self._body.read(_BLOCK_BYTES)
+            if not (block := self._body.read(_BLOCK_BYTES)) and self._file.is_short(self._position):
+                raise ConnectionError(f"the response ended after {self._position} bytes of the file")
+            return block
         except Exception:
             self.close()
             raise

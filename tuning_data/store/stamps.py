@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from tuning_data.errors import DataError
 
@@ -43,20 +44,34 @@ class Stamp(msgspec.Struct, frozen=True, array_like=True):
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, access)
 
     def check(self, path: str | Path, name: str) -> None:
-        """Of a file that is in use. `chmod`, `chown` and a new link are no reason to end a run."""
+        """Of a file that is in use."""
         try:
             now = self.of_status(os.stat(path))  # noqa: PTH116
         except FileNotFoundError:
             raise changed_while_read(name, "was removed") from None
-        is_explained = now.changed == self.changed or (now.inode == self.inode and now.access != self.access)
-        if (now.size, now.modified) != (self.size, self.modified) or not is_explained:
+        if not self.holds(now, path):
             raise changed_while_read(name)
+
+    def holds(self, now: "Stamp", path: str | Path) -> bool:
+        """Like `==`, but `chmod`, `chown` and a new link are no reason to end a run or to open images again."""
+        is_explained = now.changed == self.changed or now.access != self.access
+        is_alike = (now.size, now.modified) == (self.size, self.modified) and is_explained
+        return is_alike and (now.inode == self.inode or _renumbers_files(path))
+
+
+def _renumbers_files(path: str | Path) -> bool:
+    """A mounted bucket or Windows share may give a file another inode whenever the kernel has forgotten it."""
+    mounts = (each for each in psutil.disk_partitions(all=True) if each.fstype.startswith(("fuse", "cifs", "smb")))
+    return any(Path(path).resolve().is_relative_to(mount.mountpoint) for mount in mounts)
 
 
 def are_unchanged(stamps: bytes | memoryview) -> bool:
-    """Of JSON that has a stamp for each path, or null where nothing was there."""
-    decoded = msgspec.json.decode(stamps, type=dict[str, Stamp | None])
-    return all(Stamp.if_there(path) == stamp for path, stamp in decoded.items())
+    """Of JSON that has a stamp for each path, or null where nothing could be read."""
+    for path, was in msgspec.json.decode(stamps, type=dict[str, Stamp | None]).items():
+        now = Stamp.if_there(path)
+        if not (was.holds(now, path) if was and now else was == now):
+            return False
+    return True
 
 
 def changed_while_read(name: str, what: str = "changed") -> DataError:

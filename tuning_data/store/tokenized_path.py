@@ -163,6 +163,15 @@ def _replace(folder: Path, new: Path) -> None:
 
 
 def check_contents(folder: Path, manifest: Manifest, cache_dir: Path, *, thoroughly: bool) -> None:
+    try:
+        _check_contents(folder, manifest, cache_dir, thoroughly)
+    except (DataError, OSError):
+        if getattr(read_manifest(folder), "contents", None) == manifest.contents:
+            raise
+        raise DataError(f"Another job rebuilt the tokenized_path {folder} as it was opened. Start again.") from None
+
+
+def _check_contents(folder: Path, manifest: Manifest, cache_dir: Path, thoroughly: bool) -> None:
     for name, (size, _) in manifest.contents.items():
         file = folder / name
         if ".." in Path(name).parts or Path(name).is_absolute() or "\0" in name or not file.is_file():

@@ -1,7 +1,6 @@
 """Reading one dataset for one lane, a chunk of rows at a time, from a state that can be saved."""
 
 import copy
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,11 +20,11 @@ from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.seeds import generator
 from tuning_data.plan.select import Selector
 from tuning_data.read import shards
-from tuning_data.read.bad_rows import BadRows
+from tuning_data.read.bad_rows import BadRows, count_bad_rows
 from tuning_data.read.shards import Part, Shard
 from tuning_data.report import DatasetReport
 from tuning_data.store.block import EncodedShard
-from tuning_data.store.origins import ShardStart, SourceFile
+from tuning_data.store.origins import ShardStart, SourceFile, place_among
 from tuning_data.store.token_store import HeldShard, TokenStore
 from tuning_data.stream.in_hand import Chunk, OpenPart
 from tuning_data.stream.lanes import Lane
@@ -164,7 +163,7 @@ class DatasetReader:
         store = TokenStore([(HeldShard(encoded), *starts)], encoder.examples.sequences_per_example)
         ledger = RowLedger(self.config, store, range(1))
         if counts:
-            self._bad_rows.check(HeldShard(encoded), partial(_place, deals, from_rows))
+            self._bad_rows.check(HeldShard(encoded), partial(place_among, starts))
         examples = planner.usable(ledger)
         if counts:
             ledger.note_served(ledger.sequences(examples))
@@ -195,11 +194,20 @@ class DatasetReader:
                 return
 
     def _starts(self, deals: list[_Deal], from_rows: list[int], encoded: EncodedShard) -> list[ShardStart]:
-        """Counting the lines before a shard takes time, so it is done only if an error is about to name one."""
-        will_fail = self.config.overflow == "error" and (encoded.tokens.ids.lengths > self.config.max_length).any()
+        """Counting the lines before a shard means reading them, so it is done only for a message that names one.
+
+        For a row that is only skipped, it is not worth a download.
+        """
+        is_too_long = self.config.overflow == "error" and (encoded.tokens.ids.lengths > self.config.max_length).any()
+        has_bad_rows = count_bad_rows(encoded) > 0
+        will_fail = is_too_long or (has_bad_rows and not self._bad_rows.skips)
         starts = []
         for (shard, rows), from_row in zip(deals, from_rows):
-            line, offset = (1, shard.seek[1]) if shard.seek and not will_fail else (shard.count_first_line(), 0)
+            line: int | None
+            if shard.seek and not (will_fail or (has_bad_rows and shard.seek[0].is_local)):
+                line, offset = 1, shard.seek[1]
+            else:
+                line, offset = shard.count_first_line(), 0
             file, row = (
                 SourceFile(str(self.config.name), shard.source),
                 shard.first_row and shard.first_row + rows.start,
@@ -225,7 +233,7 @@ class DatasetReader:
                 continue
             stop = min(start + self._chunk_rows * lanes, len(shard.rows))
             if stop < len(shard.rows):
-                self._open[part].keep(shard)
+                self._open[part].keep(shard, turns_left=(len(shard.rows) - stop) / (stop - start))
                 cursor.open.append((part, number, stop))
             else:
                 self._open[part].drop()
@@ -234,8 +242,3 @@ class DatasetReader:
             cursor.dealt += stop - start
             if own:
                 return _Deal(shard, own)
-
-
-def _place(deals: list[_Deal], from_rows: list[int], row: int, line: int) -> str:
-    at = bisect_right(from_rows, row) - 1
-    return deals[at].shard.place(deals[at].rows[row - from_rows[at]], line)

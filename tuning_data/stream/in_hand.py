@@ -1,17 +1,22 @@
 """What a reader has read and not yet served: a shard of each open part, and one chunk of tokens."""
 
+import io
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 
 from tuning_data.read.shards import Part, Shard
 from tuning_data.store.block import EncodedShard, TokenBlock
 from tuning_data.store.origins import ShardStart
-from tuning_data.store.ragged import Ragged
+from tuning_data.store.ragged import Ragged, offsets_of
 from tuning_data.stream.shelf import Room, Shelf, Shelved
 
 _BYTES_PER_SPLIT_ROW = 150
+_FEW_TURNS = 8
+_ROWS_IN_A_BLOCK = 128
 
 
 class OpenPart:
@@ -22,39 +27,50 @@ class OpenPart:
         self._shards: Iterator[Shard] | None = None
         self._number = number - 1
         self._stays_open = not part.is_heavy or shelf.heavy_readers.room_for(1)
-        self._kept: Shard | None = None  # without its payload, unless there was `_room` for it
+        self._kept: Shard | None = None
         self._room: Room | None = None
-        self._payload: Shelved | None = None
-        self._rows = 0
 
     def shard(self, number: int) -> Shard | None:
-        """The one that was kept, or the next. None past the part's end."""
-        if number > self._number:
-            shards = self._shards or self._part.shards(number)
-            self._shards, self._number = shards if self._stays_open else None, number
-            return next(shards, None)
-        if self._room:
-            return self._kept
-        assert self._kept
-        if not self._payload:
-            return next(self._part.shards(number))
-        shard = replace(self._kept, payload=self._payload.read().tobytes())
-        shard.rows = shard.rows[: self._rows]  # `max_samples` may have cut them
-        return shard
+        """That of the last turn, or the next. None past the part's end."""
+        if number == self._number:
+            return self._kept or next(self._part.shards(number))
+        shards = self._shards or self._part.shards(number)
+        self._shards, self._number = shards if self._stays_open else None, number
+        return next(shards, None)
 
-    def keep(self, shard: Shard) -> None:
-        """Until this part's next turn."""
+    def keep(self, shard: Shard, turns_left: float) -> None:
+        """Until its next turn: in memory, or else on the shelf, unless it costs little to read it again each time."""
         if self._kept:
             return
-        self._rows = len(shard.rows)
-        self._room = self._shelf.memory.room_for(2 * len(shard.payload) + _BYTES_PER_SPLIT_ROW * self._rows)
-        self._kept = shard if self._room else replace(shard, payload=b"")
-        is_quick_to_read = shard.seek and self._part.file and self._part.file.is_local
-        if not (self._room or is_quick_to_read):
-            self._payload = self._shelf.put(np.frombuffer(shard.payload, np.uint8))
+        self._room = self._shelf.memory.room_for(2 * len(shard.payload) + _BYTES_PER_SPLIT_ROW * len(shard.rows))
+        if self._room:
+            self._kept = shard
+        elif turns_left > _FEW_TURNS or not (shard.seek and self._part.file and self._part.file.is_local):
+            self._kept = replace(shard, payload=b"")
+            self._kept.rows = cast(Any, _ShelvedRows(shard.rows, self._shelf))
 
     def drop(self) -> None:
-        self._kept = self._room = self._payload = None
+        self._kept = self._room = None
+
+
+class _ShelvedRows:
+    """Stands for a shard's list of rows. They lie in blocks, so that a turn reads little more than its own."""
+
+    def __init__(self, rows: list[Any], shelf: Shelf) -> None:
+        firsts = range(0, len(rows), _ROWS_IN_A_BLOCK)
+        blocks = [pickle.dumps(rows[first : first + _ROWS_IN_A_BLOCK]) for first in firsts]
+        self._count, self._offsets = len(rows), offsets_of(list(map(len, blocks)))
+        self._content = shelf.put(np.frombuffer(b"".join(blocks), np.uint8))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, wanted: slice) -> list[Any]:
+        first, stop = wanted.start // _ROWS_IN_A_BLOCK, -(-wanted.stop // _ROWS_IN_A_BLOCK)
+        blocks = io.BytesIO(self._content.read(int(self._offsets[first]), int(self._offsets[stop])).data)
+        rows = [row for _ in range(first, stop) for row in pickle.load(blocks)]
+        skipped = first * _ROWS_IN_A_BLOCK
+        return rows[wanted.start - skipped : wanted.stop - skipped : wanted.step]
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ import numpy as np
 from tuning_data.errors import DataError
 
 MEMORY_BYTES = 64 << 20
-HEAVY_READERS = 32  # of Parquet's row groups, at some 5 MB each
+HEAVY_READERS = 32  # at up to some 5 MB each
 
 
 class Room:
@@ -54,7 +54,7 @@ class Shelf:
         weakref.finalize(shelved, self._dropped.append, (number,))  # only noted, as a fork must not touch the file
         return shelved
 
-    def read(self, number: int, start: int, stop: int | None) -> bytes:
+    def read(self, number: int, start: int, stop: int) -> bytes:
         with self._disk() as database, database.blobopen("arrays", "content", number, readonly=True) as blob:
             return blob[start:stop]
 
@@ -90,6 +90,6 @@ class Shelved:
     def __init__(self, shelf: Shelf, number: int, dtype: np.dtype) -> None:
         self._shelf, self._number, self._dtype = shelf, number, dtype
 
-    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+    def read(self, start: int, stop: int) -> np.ndarray:
         size = self._dtype.itemsize
-        return np.frombuffer(self._shelf.read(self._number, start * size, stop and stop * size), self._dtype)
+        return np.frombuffer(self._shelf.read(self._number, start * size, stop * size), self._dtype)

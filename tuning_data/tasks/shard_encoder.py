@@ -70,13 +70,15 @@ class ShardEncoder:
         notes: dict[str, list[int]] = {}
         encoder.start_shard()
         for row, (_, raw) in enumerate(raw_rows):
+            files: Sequence[str] = ()
             try:
                 record, notes_of_reading = read(codecs[row].parse(raw))
                 keys[row] = xxhash.xxh3_64_intdigest(_json(encoder.identity(record)))
                 if wanted and not wanted(keys[row]):
                     continue
-                for path in encoder.files_of(record):  # also of a bad row, which may be good once a file is there
-                    stamps.setdefault(path, Stamp.if_there(path))
+                for path in (files := encoder.files_of(record)):  # also of a bad row, which a new file may mend
+                    if path not in stamps:
+                        stamps[path] = Stamp.if_there(path)
                 examples = encoder.encode(record)
                 if not examples.sequences:
                     raise Dropped(NOTHING_TO_TRAIN)
@@ -88,6 +90,8 @@ class ShardEncoder:
                 rejections.setdefault(BAD_ROW, []).append(row)
                 bad_rows += bad_row_entry(error, codecs[row], raw)
                 bad_row_ends.append(len(bad_rows))
+                if getattr(error.__cause__, "errno", None) and all(map(stamps.get, files)):
+                    stamps |= dict.fromkeys(files)  # the fault is the disk's, so the next start tries again
             else:
                 sequences += examples.sequences
                 counts[row], flags[row] = len(examples.sequences), examples.flags
