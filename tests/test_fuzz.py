@@ -17,7 +17,8 @@ from tuning_data import ConfigError, DataError, DataModule, DatasetConfig
 from tuning_data.compat import recipe_text
 from tuning_data.errors import BadRow
 from tuning_data.read.sources import Source
-from tuning_data.store.megatron import MappedShard, dtype_for, writer
+from tuning_data.store.mapped_shards import MappedShard
+from tuning_data.store.megatron import dtype_for, writer
 from tuning_data.store.ragged import Ragged
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))

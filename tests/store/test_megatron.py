@@ -13,7 +13,8 @@ from tests.megatron_core import write_with_megatron
 from tests.processes import python
 from tests.samples import documents, first_ids
 from tuning_data import DataError
-from tuning_data.store.megatron import Index, MappedShard, TokenFile, merge, read_pair
+from tuning_data.store.mapped_shards import MappedShard
+from tuning_data.store.megatron import Index, TokenFile, merge, read_pair
 
 
 def test_pointers_do_not_overflow():

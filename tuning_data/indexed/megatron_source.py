@@ -8,7 +8,8 @@ import numpy as np
 
 from tuning_data.errors import DataError
 from tuning_data.store.file_index import FileIndex
-from tuning_data.store.megatron import MappedShard, pair
+from tuning_data.store.mapped_shards import MappedShard
+from tuning_data.store.megatron import pair
 
 
 class _BinFacts(msgspec.Struct, array_like=True):

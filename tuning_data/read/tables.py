@@ -18,7 +18,7 @@ from tuning_data.read.json_files import parse_json
 from tuning_data.read.oversized import stand_in
 from tuning_data.read.parquet_batches import batches_of_copy, batches_of_group, read_footer
 from tuning_data.read.shards import MAX_ROW_BYTES, Part, Record, Shard, hand_over
-from tuning_data.store.megatron import MappedShard
+from tuning_data.store.mapped_shards import MappedShard
 
 _BATCH_ROWS = 256
 _PART_ROWS = 16384
