@@ -8,6 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
@@ -51,10 +52,18 @@ def test_a_stream_and_the_origins_outlive_a_rebuild_too(make):
     assert rows.origins(rows.lengths.argsort(kind="stable")).places(5) == ["a.jsonl:6"]
 
 
+def test_text_for_a_trainer_keeps_its_origins_through_a_rebuild(make):
+    pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    running = rebuild(make, [pair] * 2, stage="dpo")._served().train
+    rebuild(make, [pair], stage="dpo")
+    assert pickle.loads(pickle.dumps(running)).origins(np.arange(2)).places(1) == ["a.jsonl:2"]
+
+
 def test_a_folder_that_is_removed_by_hand_is_named(make):
     sent_to_a_worker = pickle.dumps(rebuild(make, OLD).train_dataset)
     shutil.rmtree("saved")
     rebuild(make)
+    Path("saved/tuning_data.json").write_text("{")  # as while it is being copied back
     with pytest.raises(DataError, match="saved was removed or replaced while it was in use"):
         pickle.loads(sent_to_a_worker)
 

@@ -145,9 +145,10 @@ def test_small_files_are_encoded_together_and_keep_their_places(make, small_file
     assert first_ids(make({"path": "d", "max_samples": 77}, on_bad_row="skip").train_dataset) == list(range(100, 177))
 
 
-def test_a_file_may_lie_in_several_bundles(make, small_files):
-    pq.write_table(pa.Table.from_pylist(numbered(600, first=2000)), "d/000.parquet", row_group_size=1)
+def test_a_bundle_may_hold_known_and_new_shards_of_one_file(make):
+    write_jsonl("d/b.jsonl", numbered(1))
+    pq.write_table(pa.Table.from_pylist(numbered(20, first=2000)), "d/a.parquet", row_group_size=1)
     make({"path": "d", "max_samples": 3}).prepare()
-    for shard in Path("cache").rglob("*.shard"):
-        shard.unlink()
-    assert first_ids(make("d").train_dataset)[:600] == list(range(2000, 2600))
+    for number in range(40):
+        write_jsonl(f"d/c{number}.jsonl", numbered(1))
+    assert first_ids(make("d").train_dataset) == [*range(2000, 2020), *[100] * 41]

@@ -165,6 +165,12 @@ def test_a_length_may_come_from_the_head_alone(make, server):
     assert first_ids(make(f"{server.url}/b.jsonl").train_dataset) == list(range(100, 500))
 
 
+def test_a_remote_archive_that_is_too_short_is_named(make):
+    fsspec.filesystem("memory").pipe("/short/a.jsonl.zip", b"PK")
+    with pytest.raises(DataError, match="Cannot read memory://short/a.jsonl.zip: BadZipFile"):
+        make("memory://short/a.jsonl.zip").prepare()
+
+
 def test_over_a_hundred_files_can_be_open_at_once(server):
     server.files["/b.jsonl"] = padded(100)
     with ExitStack() as stack:

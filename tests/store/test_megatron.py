@@ -151,6 +151,11 @@ def test_a_stream_copies_only_the_parts_that_it_has_open(make, small_shards, mon
     assert 0 < len(set(copied)) <= 10  # of 100
 
 
+def test_a_pair_without_documents_is_empty(make):
+    with pytest.raises(DataError, match="'a' is empty"):
+        make(write_sparse(0, 1), stage="pt").prepare()
+
+
 def test_a_warm_start_reads_no_token(make, llama2, gpt2, monkeypatch):
     prefix = write_with_megatron("a", [[[500 + number] * 9] for number in range(40)], np.uint16)
     make(prefix, gpt2, stage="pt").prepare()

@@ -1,6 +1,7 @@
 """What `io.BufferedReader` needs of a stream, to give it a fast `readline` that takes a limit."""
 
 import io
+from abc import abstractmethod
 from typing import Any
 
 
@@ -28,9 +29,9 @@ class SeekableReader(io.RawIOBase):
         self.position += count
         return count
 
+    @abstractmethod
     def read_here(self, buffer: Any) -> int:
         """Fill the buffer's start with some bytes from `position`, and return how many."""
-        raise NotImplementedError
 
 
 class ForwardReader(io.RawIOBase):
