@@ -98,6 +98,14 @@ def test_a_damaged_index_or_lost_shards_cost_only_time(make, folder, pattern):
     assert all_of(make(**folder)) == cold
 
 
+def test_an_index_of_other_facts_is_as_none():
+    stamp, index = Stamp.of("."), file_index.FileIndex(Path("cache"), ["a"], "key", str)
+    index.put("a", stamp, "text")
+    index.save()
+    found = [file_index.FileIndex(Path("cache"), ["a"], "key", kind).get("a", stamp) for kind in (str, int)]
+    assert found == ["text", None]
+
+
 def test_a_file_whose_stamp_lies_cannot_poison_the_cache(make, monkeypatch):
     stamp = Stamp.of(write_jsonl("a.jsonl", numbered(5)))
     monkeypatch.setattr(Stamp, "of_status", lambda *_: stamp)

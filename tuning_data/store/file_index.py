@@ -29,12 +29,10 @@ class FileIndex(Generic[Facts]):
         places = [os.fsencode(Path(path).expanduser().absolute()) for path in paths]
         self._file = cache_dir / INDEX_FOLDER / f"{digest(CACHE_VERSION, key, *places)}.index"
         self._stored = b""
-        with suppress(OSError):
+        self._entries: dict[bytes, tuple[Stamp, Facts]] = {}
+        with suppress(OSError, msgspec.DecodeError):
             self._stored = bytes(without_checksum(memoryview(self._file.read_bytes())) or b"")
-        kind = dict[bytes, tuple[Stamp, facts_type]]
-        self._entries: dict[bytes, tuple[Stamp, Facts]] = (
-            msgspec.msgpack.decode(self._stored, type=kind) if self._stored else {}
-        )
+            self._entries = msgspec.msgpack.decode(self._stored, type=dict[bytes, tuple[Stamp, facts_type]])
 
     def get(self, path: str | Path, stamp: Stamp) -> Facts | None:
         entry = self._entries.get(os.fsencode(path))
