@@ -160,3 +160,13 @@ def test_a_bundle_may_hold_known_and_new_shards_of_one_file(make):
     for number in range(40):
         write_jsonl(f"d/c{number}.jsonl", numbered(1))
     assert first_ids(make("d").train_dataset) == [*range(2000, 2020), *[100] * 41]
+
+
+def test_a_broken_file_past_max_samples_stops_nothing(make):
+    for number, row in enumerate(numbered(40)):
+        write_jsonl(f"d/{number:02}.jsonl", [row])
+    Path("d/04.jsonl.gz").write_bytes(b"no archive")
+    assert first_ids(make({"path": "d", "max_samples": 5}).train_dataset) == list(range(100, 105))
+    for rows in (6, None):
+        with pytest.raises(DataError, match="Cannot read d/04.jsonl.gz"):
+            make({"path": "d", "max_samples": rows}).prepare()

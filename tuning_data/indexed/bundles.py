@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
+from tuning_data.errors import DataError
 from tuning_data.hashing import digest
 from tuning_data.indexed.source_shards import SourceShard
 from tuning_data.read import shards
@@ -52,16 +53,21 @@ def bundled(found: Iterable[SourceShard], files: int) -> Iterator[Bundle]:
     """Where a bundle ends follows from its last member's content, so a new file changes only the one that it joins."""
     members: list[SourceShard] = []
     size = 0
-    for shard in found:
-        facts = shard.facts
-        is_small = files > FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE and not facts.is_oversized
-        if members and not is_small:
+    try:
+        for shard in found:
+            facts = shard.facts
+            is_small = files > FEW_FILES and facts.size < shards.SHARD_BYTES // _SMALL_SHARE and not facts.is_oversized
+            if members and not is_small:
+                yield Bundle(members)
+                members, size = [], 0
+            members.append(shard)
+            size += facts.size
+            if not is_small or size >= shards.SHARD_BYTES or int(facts.digest, 16) % _USUAL_MEMBERS == 0:
+                yield Bundle(members)
+                members, size = [], 0
+    except DataError:
+        if members:  # `max_samples` may end among these, before the file at fault
             yield Bundle(members)
-            members, size = [], 0
-        members.append(shard)
-        size += facts.size
-        if not is_small or size >= shards.SHARD_BYTES or int(facts.digest, 16) % _USUAL_MEMBERS == 0:
-            yield Bundle(members)
-            members, size = [], 0
+        raise
     if members:
         yield Bundle(members)
