@@ -257,7 +257,8 @@ def test_stream_positions(make):
         loader.load_state_dict(position)
         list(islice(loader, 30))
 
-    fuzz([json.loads((ROOT / "tests" / "formats" / "v1" / "stream.json").read_text())["position"]], attempt, 2 * ROUNDS)
+    samples = (ROOT / "tests" / "formats" / version / "stream.json" for version in ("v1", "v2"))
+    fuzz([json.loads(sample.read_text())["position"] for sample in samples], attempt, 2 * ROUNDS)
 
 
 def test_a_position_that_is_not_json_is_refused(make):

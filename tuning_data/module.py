@@ -82,11 +82,18 @@ class DataModule:
         refuse_unknown_metric(args, trainer_of(pipeline.task, args), pipeline.evaluation_names, may_have_others=True)
         return trainer_kwargs(self._served(), model, args)
 
-    def train_dataloader(self, batch_size: int, **options: Any) -> Any:
-        """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`."""
+    def train_dataloader(
+        self, batch_size: int, *, rank: int | None = None, world_size: int | None = None, **options: Any
+    ) -> Any:
+        """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`.
+
+        The accelerator says which share of the batches is this process's. A loop that lays out its ranks itself gives
+        its data-parallel `rank` and `world_size` instead.
+        """
         refuse_without_training_data(self._pipeline)
         loaders.check_batch_size(self.config, batch_size)
-        return loaders.train_dataloader(self._served_without_a_model(), batch_size, **options)
+        replica = loaders.given_replica(rank, world_size)
+        return loaders.train_dataloader(self._served_without_a_model(), batch_size, replica, **options)
 
     def eval_dataloader(self, batch_size: int, **options: Any) -> Any:
         """None, one dataloader, or a dict of them by name."""

@@ -23,8 +23,8 @@ from tuning_data.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
-# Saved streams hold `recipe_digest`, so which keys of the first release it covers is frozen. These two are its
-# exceptions to what the keys' tags say.
+# Version 1 of a stream's position holds `recipe_digest`, so which keys of the first release it covers is frozen. These
+# two are its exceptions to what the keys' tags say.
 _ALSO_IN_DIGEST = {"streaming", "buffer_size", "batch_tokens", "on_bad_row", "trust_remote_code"}
 _NOT_IN_DIGEST = {"datasets", "eval_datasets", "path", "handlers"}
 

@@ -60,7 +60,7 @@ class DatasetReport:
                 counts[reason] = counts.get(reason, 0) + count
         self.notes = bounded(self.notes)
         self.rejected_file = self.rejected_file or other.rejected_file
-        self.bad_rows = (self.bad_rows + other.bad_rows)[:BAD_ROWS_SHOWN]
+        self.bad_rows = list(dict.fromkeys(self.bad_rows + other.bad_rows))[:BAD_ROWS_SHOWN]
 
     def drop(self, lost: "DatasetReport", reason: str) -> None:
         """Count the rows that `lost` has as kept, and that are counted here as kept, under `reason` instead."""
@@ -114,7 +114,8 @@ class Report:
         lines = []
         for name, each in (self.datasets | self.eval_datasets).items():
             counts = each.rows_read, each.rows_kept, each.rows_cut, sum(each.dropped.values()), each.rows_held_out
-            repeats = "" if self.train_rows is None else f"{each.repeats:.2f}"  # a stream does not know its size
+            # A stream does not know its size, and so only what the recipe's `repeats` asks for.
+            repeats = "" if self.train_rows is None and each.repeats == 1 else f"{each.repeats:.2f}"
             mix = (f"{each.share:.1%}", repeats) if name in self.datasets else ("", "")
             numbers = (f"{count:,}" for count in (*counts, each.tokens, each.trained_tokens))
             table.add_row(Text(printable(name)), *numbers, *mix)

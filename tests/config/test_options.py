@@ -155,7 +155,8 @@ def test_a_folder_refuses_a_way_of_serving_that_its_stage_lacks(make):
         ({"eval_datasets": [{"path": "b.jsonl", "weight": 2}]}, "no meaning under `eval_datasets`"),
         ({"instruction_template": "Q:"}, "needs a `response_template`"),
         ({"datasets": [{"path": ABSENT, "num_samples": 3, "repeats": 2}]}, "both set a dataset's size"),
-        ({"streaming": True, "batch_tokens": 4096}, "not supported with `streaming`"),
+        ({"streaming": True, "deduplicate": True}, "does not support `num_samples` or `deduplicate`"),
+        ({"streaming": True, "lanes": 0}, "lanes: Input should be greater"),
     ],
 )
 def test_options_that_contradict_each_other_are_refused(make, keys, message):

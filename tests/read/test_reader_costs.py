@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from tuning_data import DataError, DatasetConfig
 from tuning_data.read.sources import Source
-from tuning_data.stream.prepare import _first_rows
+from tuning_data.stream.first_look import _first_rows
 
 TEXTS = [random.Random(row).randbytes(1000).hex() for row in range(2500)]  # three shards
 TABLE = pa.table({"text": TEXTS, "reversed": [text[::-5] for text in TEXTS], "number": range(len(TEXTS))})

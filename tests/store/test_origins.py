@@ -17,7 +17,11 @@ from tests.samples import arguments, numbered, reply, tiny_llama, user, write_js
 from tuning_data import DataError
 from tuning_data.store.rows import as_dicts
 from tuning_data.stream.lanes import Lane
-from tuning_data.stream.position import EDITION
+
+
+def buffers_of(data, lane):
+    stream = data._served().train
+    return stream.buffers.of_lanes({lane: None}, stream.start().rules, 0)[0]
 
 
 def write_numbered(name, first, count=120):
@@ -76,9 +80,7 @@ def test_indexed_rows(mixed, keys, saved):
 def test_streamed_rows(mixed, keys):
     found = []
     for lane in (Lane(0, 2), Lane(1, 2)):
-        for buffer in (
-            mixed(streaming=True, buffer_size=32, **keys)._served().train.buffers.of_lane(lane, None, EDITION)
-        ):
+        for buffer in buffers_of(mixed(streaming=True, buffer_size=32, **keys), lane):
             found += traced(buffer.rows)
             if buffer.ends_pass:
                 break
@@ -113,8 +115,7 @@ def test_a_source_without_lines_gives_the_rows_number(make, monkeypatch, tmp_pat
 
 
 def test_a_lane_that_takes_every_other_row_knows_their_numbers(make):
-    buffers = make(numbered(9), streaming=True)._served().train.buffers
-    rows = next(buffers.of_lane(Lane(1, 2), None, EDITION)).rows
+    rows = next(buffers_of(make(numbered(9), streaming=True), Lane(1, 2))).rows
     ids = [row["input_ids"][0] for row in as_dicts(rows, np.arange(4), ["input_ids"], arrays=False)]
     assert places(rows) == [f"rows, row {index - 99}" for index in ids] and sorted(ids) == [101, 103, 105, 107]
 
@@ -141,5 +142,5 @@ def test_a_stream_counts_the_lines_before_a_row_only_to_name_it(make, small_shar
     path = write_jsonl("a.jsonl", [*numbered(99), *numbered(1, length=9)])
     with pytest.raises(DataError, match=r"^a\.jsonl:100: the row has 9 tokens"):
         list(make(path, streaming=True, max_length=8, overflow="error").train_dataset)
-    buffer = next(make(path, streaming=True)._served().train.buffers.of_lane(Lane(), None, EDITION))
+    buffer = next(buffers_of(make(path, streaming=True), Lane()))
     assert {"a.jsonl:1", "a.jsonl, line 1 from byte 1044"} <= set(places(buffer.rows))

@@ -1,6 +1,7 @@
 """An option means the same in a stream as in indexed data."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -76,6 +77,63 @@ def test_weights_are_shares_of_what_subsampling_leaves(both, unit):
         assert served[True] / served.total() == pytest.approx(0.5, abs=0.02)
 
 
+@pytest.mark.parametrize(("repeats", "times"), [(3, {3}), (2.5, {2, 3}), (0.25, {1})])
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_repeats_serve_each_row_so_often(make, repeats, times, lanes):
+    entry = {"path": [*numbered(120), {"x": 1}], "repeats": repeats, "on_bad_row": "skip"}
+    indexed, streamed = make(entry), make(entry, streaming=True, buffer_size=64, lanes=lanes)
+    for data in (indexed, streamed):
+        served, report = Counter(first_ids(data.train_dataset)), data.report.datasets["rows"]
+        assert served.total() == pytest.approx(120 * repeats, abs=2) and set(served.values()) == times
+        assert (report.rows_read, report.rows_kept, report.repeats) == (121, len(served), repeats)
+        assert report.tokens == 4 * served.total() and f"{repeats:.2f}" in str(data.report)
+        assert len(Path(report.rejected_file).read_text().splitlines()) == 1
+
+
+def test_a_stream_gives_every_row_before_it_repeats_any_and_draws_anew_each_epoch(make):
+    loader = make({"path": numbered(64), "repeats": 1.5}, streaming=True, buffer_size=16).train_dataloader(96)
+    first, second = (batch["input_ids"][:, 0].tolist() for _ in range(2) for batch in loader)
+    assert len(set(first[:64])) == 64 and len(set(first[64:])) == 32 and set(first[64:]) != set(second[64:])
+
+
+def test_repeats_of_rows_too_few_for_the_lanes(make):
+    dataset = make({"path": numbered(1), "repeats": 2}, streaming=True, lanes=4).train_dataset
+    assert first_ids(dataset) == [100, 100]
+    with pytest.raises(DataError, match="left empty"):
+        list(make({"path": numbered(3, length=1), "repeats": 10**9}, streaming=True).train_dataset)
+
+
+def test_repeats_with_subsampling_count_no_row_twice(both):
+    entry = {"path": numbered(200), "repeats": 3, "subsample": 0.5, "subsample_by": "rows"}
+    for data in both(entry):
+        served, report = len(list(data.train_dataset)), data.report.datasets["rows"]
+        assert served == pytest.approx(300, abs=4) and 150 < report.rows_kept <= report.rows_read == 200
+
+
+@pytest.mark.parametrize("keys", [{}, {"packing": True}, {"tokenized_path": "saved"}], ids=str)
+def test_batch_tokens_fills_batches_with_the_same_documents(make, keys):
+    keys = {"max_length": 32, "batch_tokens": 96} | keys
+    found = []
+    for data in (make(TEXT, **keys), make(TEXT, **keys, streaming=True, buffer_size=30)):
+        batches = list(data.train_dataloader(1))
+        assert all(batch["input_ids"].numel() <= 96 for batch in batches) and len(batches) < 16
+        widths = [batch["input_ids"].shape[1] for batch in batches[:6]]
+        assert keys.get("packing") or widths != sorted(widths, reverse=True)
+        labels = Counter(index for batch in batches for index in batch["labels"].flatten().tolist())
+        found.append({index: count for index, count in labels.items() if index >= 100})
+    assert found[0].keys() == found[1].keys() == set(range(100, 160)) and found[0] == found[1]
+
+
+@pytest.mark.parametrize("unit", ["rows", "tokens"])
+def test_share_is_of_what_was_served_and_not_of_what_was_read_ahead(make, unit):
+    entries = [{"path": numbered(300), "weight": 3}, {"path": numbered(3000, first=1000), "weight": 1}]
+    whole, begun = (make(datasets=entries, streaming=True, mix_by=unit, buffer_size=size) for size in (16384, 200))
+    served = Counter(index < 1000 for index in first_ids(whole.train_dataset))
+    next(iter(begun.train_dataloader(4, num_workers=1)))
+    assert served[True] / served.total() == 0.75
+    assert [[own.share for own in data.report.datasets.values()] for data in (whole, begun)] == [[0.75, 0.25]] * 2
+
+
 def test_a_run_that_began_subsampling_by_documents_goes_on_so_from_its_later_checkpoints(smol, caplog):
     write_inputs()
     data = positions.data_of("subsample_by_rows", {"smol": smol})
@@ -88,4 +146,4 @@ def test_a_run_that_began_subsampling_by_documents_goes_on_so_from_its_later_che
     one, other, new = ([batch["input_ids"].tolist() for batch in loader] for loader in (old, later, fresh))
     assert one == other != new
     with pytest.raises(DataError, match="edition 99.*Upgrade"):
-        later.load_state_dict(old.state_dict() | {"edition": 99})
+        later.load_state_dict(old.state_dict() | {"rules": {"edition": 99}})

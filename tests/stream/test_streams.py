@@ -17,21 +17,6 @@ from trl import SFTConfig, SFTTrainer
 
 from tests.samples import ROOT, arguments, chats, documents, first_ids, numbered, tiny_llama, write_jsonl
 from tuning_data import ConfigError, DataError
-from tuning_data.stream.lanes import Lane
-from tuning_data.stream.position import Hardware, Position
-from tuning_data.tasks.sft import SupervisedEncoder
-
-
-@pytest.fixture
-def stream(make, llama2):
-    return lambda dataset=None, **keys: make(dataset, **{"tokenizer": llama2, "streaming": True} | keys)
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    rows, encode = [], SupervisedEncoder.encode
-    monkeypatch.setattr(SupervisedEncoder, "encode", lambda self, record: rows.append(record) or encode(self, record))
-    return rows
 
 
 def ids_in(batches):
@@ -174,12 +159,6 @@ def test_resuming_does_not_tokenize_what_it_skips(make, encoded, small_shards):
     assert len(list(resumed)) == 5 and len(encoded) < 600
 
 
-def test_other_data_is_refused(stream):
-    state = stream(write_jsonl("a.jsonl", numbered(50))).train_dataloader(2).state_dict()
-    with pytest.raises(ConfigError, match="other `data` options or files"):
-        stream(write_jsonl("a.jsonl", numbered(50)[::-1])).train_dataloader(2).load_state_dict(state)
-
-
 def test_a_lane_that_was_dealt_only_dropped_rows_goes_on(stream, llama2):
     data = stream([{"input_ids": [n] * (50 if n % 2 else 3)} for n in range(10, 50)], max_length=10, overflow="drop")
     args = arguments(max_steps=6, dataloader_num_workers=2)
@@ -193,8 +172,9 @@ def test_concatenated_datasets_advance_by_their_sizes(stream):
     )
 
 
-def test_version_1_of_the_position_opens(make):
-    state = json.loads((ROOT / "tests" / "formats" / "v1" / "stream.json").read_text())
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_each_version_of_the_position_opens(make, version):
+    state = json.loads((ROOT / "tests" / "formats" / version / "stream.json").read_text())
     loader = make(write_jsonl("a.jsonl", numbered(20)), streaming=True, buffer_size=8).train_dataloader(2)
     loader.load_state_dict(state["position"])
     assert ids_in(loader) == state["remaining"]
@@ -228,11 +208,9 @@ def test_a_trainer_resumes_to_the_same_bits_after_the_stream_has_wrapped(stream,
     assert all(torch.equal(weights[name], resumed_weights[name]) for name in weights)
 
 
-def test_other_hardware_is_refused_with_the_choices(stream, llama2, caplog):
+def test_a_trainer_resumes_with_other_accumulation_or_from_the_start(stream, llama2, caplog):
     kinds = Trainer, TrainingArguments
     batches, _ = run(stream, llama2, kinds)
-    with pytest.raises(ConfigError, match="0 DataLoader workers.*ignore_data_skip"):
-        run(stream, llama2, kinds, "out/checkpoint-5", dataloader_num_workers=2)
     assert run(stream, llama2, kinds, "out/checkpoint-5", gradient_accumulation_steps=1)[0] == batches[15:19]
     assert run(stream, llama2, kinds, "out/checkpoint-5", ignore_data_skip=True)[0] == batches[:12]
     assert caplog.text.count("read from its start again") == 1
@@ -251,19 +229,6 @@ def test_held_out_rows_are_counted_as_indexed_data_counts_them(stream):
 def test_a_split_that_leaves_a_side_empty_names_the_option(stream, size):
     with pytest.raises(DataError, match="eval_size"):
         list(stream(numbered(5), eval_size=size).train_dataset)
-
-
-def test_another_tokenizer_or_handler_argument_is_refused(stream, gpt2):
-    def loader(shortest, **keys):
-        handler = {"name": "filter_length", "column": "input_ids", "min": shortest}
-        return stream({"path": numbered(20), "handlers": [handler]}, **keys).train_dataloader(2)
-
-    position = loader(1).state_dict()
-    loader(1).load_state_dict(position)
-    with pytest.raises(ConfigError, match="other arguments to its handlers"):
-        loader(2).load_state_dict(position)
-    with pytest.raises(ConfigError, match="saved with"):
-        loader(1, tokenizer=gpt2).load_state_dict(position)
 
 
 def test_an_empty_file_and_a_long_row_are_named(stream):
@@ -300,23 +265,10 @@ def test_a_loop_may_choose_its_epoch_without_losing_its_position(stream):
 
 
 def test_a_rank_that_runs_out_of_prompts_gets_empty_batches(stream, monkeypatch):
-    other_rank = iter([True, True, False])
+    other_rank = iter([0, 1, None])
     monkeypatch.setattr("tuning_data.adapters.stream_in_loop.from_all_ranks", lambda own: [own, next(other_rank)])
-    assert list(stream([{"prompt": "a"}], stage="prompt").train_dataloader(1)) == [[{"prompt": "a"}], []]
-
-
-@pytest.mark.parametrize(
-    ("saved", "state", "message"),
-    [
-        (None, {"feeds": [{"cursor": {"open": [[9, 0, 0]]}}]}, "lies outside this data"),
-        ("saved", {"feeds": []}, "not of a `tokenized_path`"),
-    ],
-)
-def test_a_position_that_does_not_fit_the_data_is_refused(stream, saved, state, message):
-    loader = stream(numbered(20), tokenized_path=saved).train_dataloader(2)
-    loader.load_state_dict(loader.state_dict() | {"lanes": {"0": {"mark": {"state": state}}}})
-    with pytest.raises(DataError, match=message):
-        list(loader)
+    loader = stream([{"prompt": "a"}], stage="prompt").train_dataloader(1, rank=0, world_size=2)
+    assert list(loader) == [[{"prompt": "a"}], []]
 
 
 def test_a_saved_folder_gives_a_trainer_pass_after_pass(stream, llama2):
@@ -332,8 +284,3 @@ def test_a_copy_of_the_trainers_dataset_resumes_too(stream, llama2):
 
     batches, _ = run(stream, llama2, (copying, TrainingArguments))
     assert run(stream, llama2, (copying, TrainingArguments), "out/checkpoint-5")[0] == batches[15:]
-
-
-def test_lanes_are_rotated_only_for_the_loader_that_the_position_is_of():
-    position = Position(1, "", Hardware(workers=2), batches=3)
-    assert position.lane_in_turn(Lane(0, 2)) == Lane(1, 2) and position.lane_in_turn(Lane(0, 3)) == Lane(0, 3)

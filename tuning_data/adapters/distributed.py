@@ -1,14 +1,29 @@
 """Asking the process group and Accelerate, neither of which need have been started."""
 
 import gc
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import PartialState
+from accelerate.state import AcceleratorState, is_initialized
 
 
-def rank_and_ranks() -> tuple[int, int]:
-    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if _has_group() else (0, 1)
+class Replica(NamedTuple):
+    """One of the `count` copies of a model in data parallelism. All the ranks of a replica need the same batches."""
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+
+
+def own_replica() -> Replica:
+    """By the accelerator's mesh, in the way that Accelerate itself splits a dataloader."""
+    if not _has_group():
+        return Replica(0, 1)
+    state = AcceleratorState() if is_initialized() else None
+    mesh = getattr(state, "ds_device_mesh", None) or getattr(state, "device_mesh", None)
+    sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape)) if mesh else {}
+    ranks = sizes.get("tp", 1) * sizes.get("cp", 1)  # of one replica
+    return Replica(torch.distributed.get_rank() // ranks, torch.distributed.get_world_size() // ranks)
 
 
 def from_all_ranks(value: Any) -> list[Any]:

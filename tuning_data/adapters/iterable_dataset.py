@@ -1,4 +1,4 @@
-"""A stream as a `datasets.IterableDataset`, which is split into lanes by whoever asks it for a share.
+"""A stream as a `datasets.IterableDataset`, which whoever asks it for a share splits among workers.
 
 This subclasses a private class of `datasets`. `tests/adapters/test_private_names.py` notices when that changes.
 """
@@ -11,25 +11,24 @@ import numpy as np
 from datasets import IterableDataset
 from datasets.iterable_dataset import _BaseExamplesIterable
 
-from tuning_data.stream.lanes import Lane
-from tuning_data.stream.position import Hardware
+from tuning_data.stream.lanes import Worker
 from tuning_data.stream.stream import Stream
 
-_SPLITTABLE = 720720  # any number of lanes will do; this many is a multiple of the usual ones
+_SPLITTABLE = 720720  # any number of workers will do; this many is a multiple of the usual ones
 
-LaneReader = Callable[[Lane], Iterator[dict[str, Any]]]
+RowsOfWorker = Callable[[Worker], Iterator[dict[str, Any]]]
 
 
-def as_iterable_dataset(reader: LaneReader, *, splittable: bool = True) -> IterableDataset:
-    return IterableDataset(_Examples(reader, Lane(), _SPLITTABLE if splittable else 1))
+def as_iterable_dataset(rows: RowsOfWorker, *, splittable: bool = True) -> IterableDataset:
+    return IterableDataset(_Examples(rows, Worker(), _SPLITTABLE if splittable else 1))
 
 
 def one_pass_dataset(stream: Stream) -> IterableDataset:
     return as_iterable_dataset(partial(_one_pass, stream))
 
 
-def _one_pass(stream: Stream, lane: Lane) -> Iterator[dict[str, Any]]:
-    return (row.columns for row in stream.read(lane, stream.start(Hardware()), endless=False, arrays=False))
+def _one_pass(stream: Stream, worker: Worker) -> Iterator[dict[str, Any]]:
+    return stream.rows(worker, stream.start(), 1, endless=False, arrays=False)
 
 
 class _Examples(_BaseExamplesIterable):
@@ -37,13 +36,13 @@ class _Examples(_BaseExamplesIterable):
 
     sleep_on_threads_shutdown = False
 
-    def __init__(self, reader: LaneReader, lane: Lane, shards: int) -> None:
+    def __init__(self, rows: RowsOfWorker, worker: Worker, shards: int) -> None:
         super().__init__()
-        self._reader, self._lane, self._shards = reader, lane, shards
+        self._rows, self._worker, self._shards = rows, worker, shards
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
         state: dict[str, Any] = self._state_dict or {"rows": 0}
-        for number, row in enumerate(self._reader(self._lane)):
+        for number, row in enumerate(self._rows(self._worker)):
             if number >= state["rows"]:
                 state["rows"] += 1
                 yield number, row
@@ -55,7 +54,7 @@ class _Examples(_BaseExamplesIterable):
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_Examples":
         if self._shards == 1:
             return self
-        return _Examples(self._reader, self._lane.split(index, num_shards), self._shards)
+        return _Examples(self._rows, self._worker.split(index, num_shards), self._shards)
 
     def split_shard_indices_by_worker(self, num_shards: int, index: int, contiguous: bool = True) -> list[int]:
         return [index] if index < self._shards else []
@@ -66,7 +65,7 @@ class _Examples(_BaseExamplesIterable):
     def shuffle_data_sources(self, generator: np.random.Generator) -> "_Examples":
         """`set_epoch` and `shuffle` both come here, and give only a generator."""
         epoch = int(np.random.default_rng(generator.bit_generator.state["state"]["state"]).integers(2**30))
-        return _Examples(self._reader, self._lane._replace(epoch=self._lane.epoch ^ epoch), self._shards)
+        return _Examples(self._rows, self._worker._replace(epoch=self._worker.epoch ^ epoch), self._shards)
 
     def _init_state_dict(self) -> dict[str, Any]:
         self._state_dict = {"rows": 0, "type": "tuning_data"}

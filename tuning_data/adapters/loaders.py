@@ -2,37 +2,55 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader, Sampler
+from accelerate.data_loader import BatchSamplerShard
+from accelerate.utils import send_to_device
+from torch.utils.data import BatchSampler, DataLoader, Sampler
 
+from tuning_data.adapters.distributed import Replica, current_device
 from tuning_data.adapters.serving import Serving, one_or_many
 from tuning_data.adapters.stream_in_loop import StreamLoader
 from tuning_data.collators import PackedCollator
 from tuning_data.config import DataConfig
-from tuning_data.errors import ConfigError
+from tuning_data.errors import ConfigError, show
 from tuning_data.plan.seeds import generator
 from tuning_data.ranks import is_main_process
 from tuning_data.store.rows import Rows
 from tuning_data.stream.stream import Stream
-from tuning_data.tasks.token_batches import in_token_batches
+from tuning_data.tasks.token_batches import TokenBatches, in_token_batches
 
 logger = logging.getLogger(__name__)
 
 
-def train_dataloader(serving: Serving, batch_size: int, **options: Any) -> Any:
-    config = serving.pipeline.config
-    if isinstance(serving.train, Stream):
-        return StreamLoader(serving.train, serving.collator, batch_size, **options)
-    assert serving.train is not None
-    dataset = serving.for_training(_batched(serving, serving.train))
-    if config.batch_tokens and isinstance(serving.collator, PackedCollator) and is_main_process():
+def train_dataloader(serving: Serving, batch_size: int, replica: Replica | None, **options: Any) -> Any:
+    config, token_batches = serving.pipeline.config, _token_batches(serving)
+    if token_batches and token_batches.flatten and is_main_process():
         logger.warning(
             "With `packing`, each batch of `batch_tokens` is one long line, which is several times slower under "
             "sdpa and eager attention. Unless the model uses flash or flex attention, remove `packing`."
         )
+    if isinstance(train := serving.train, Stream):
+        return StreamLoader(train, train.start(token_batches), serving.collator, batch_size, replica, **options)
+    assert train is not None
+    dataset = serving.for_training(_batched(serving, train))
     sampler = EpochSampler(len(dataset), config.seed, serving.epoch.fill_)
-    return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=serving.collator, **options)
+    if replica is None:
+        return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=serving.collator, **options)
+    batches = BatchSampler(sampler, batch_size, options.pop("drop_last", False))
+    own = BatchSamplerShard(batches, replica.count, replica.index) if replica.count > 1 else batches
+    return ReplicaLoader(DataLoader(dataset, batch_sampler=own, collate_fn=serving.collator, **options), sampler)
+
+
+def given_replica(rank: int | None, world_size: int | None) -> Replica | None:
+    if rank is None and world_size is None:
+        return None
+    if not (isinstance(rank, Integral) and isinstance(world_size, Integral) and 0 <= int(rank) < int(world_size)):
+        raise ConfigError(
+            f"Give both `rank` and `world_size`, with 0 <= rank < world_size, not {show(rank)} and {show(world_size)}."
+        )
+    return Replica(int(rank), int(world_size))
 
 
 def eval_dataloader(serving: Serving, batch_size: int, **options: Any) -> Any:
@@ -49,9 +67,14 @@ def check_batch_size(config: DataConfig, batch_size: int) -> None:
         raise ConfigError("With `batch_tokens`, each row is a whole batch. Pass a batch size of 1.")
 
 
+def _token_batches(serving: Serving) -> TokenBatches | None:
+    budget = serving.pipeline.config.batch_tokens
+    return TokenBatches(budget, isinstance(serving.collator, PackedCollator)) if budget else None
+
+
 def _batched(serving: Serving, rows: Rows) -> Rows:
-    budget, flatten = serving.pipeline.config.batch_tokens, isinstance(serving.collator, PackedCollator)
-    return in_token_batches(rows, budget, flatten=flatten) if budget else rows
+    token_batches = _token_batches(serving)
+    return in_token_batches(rows, token_batches) if token_batches else rows
 
 
 class EpochSampler(Sampler):
@@ -71,3 +94,16 @@ class EpochSampler(Sampler):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
+
+
+class ReplicaLoader:
+    """One replica's batches, on its device. It is no `DataLoader`, which `accelerator.prepare` would split again."""
+
+    def __init__(self, loader: DataLoader, sampler: EpochSampler) -> None:
+        self._loader, self.dataset, self.set_epoch = loader, loader.dataset, sampler.set_epoch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (send_to_device(batch, current_device()) for batch in self._loader)

@@ -2,81 +2,97 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from itertools import count
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import send_to_device
+from msgspec.structs import replace
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from tuning_data.adapters.distributed import current_device, from_all_ranks, rank_and_ranks
-from tuning_data.errors import ConfigError
+from tuning_data.adapters.distributed import Replica, current_device, from_all_ranks, own_replica
+from tuning_data.errors import ConfigError, show
 from tuning_data.store.block import IGNORE
-from tuning_data.stream.lanes import Lane
-from tuning_data.stream.position import EDITION, Hardware, LanePosition, Position
+from tuning_data.stream.lanes import Worker
+from tuning_data.stream.position import Mark, Position
+from tuning_data.stream.resuming import resumed
 from tuning_data.stream.stream import Stream
 
 Collator = Callable[[list[dict[str, Any]]], Any]
 
 
 class StreamLoader:
-    """This rank's batches of one pass, on its device. It is split already, and `accelerator.prepare` passes it on.
+    """This replica's batches of one pass, on its device. It is split already, and `accelerator.prepare` passes it on.
 
-    A rank that runs out before another gets batches that carry no loss. `accelerator.register_for_checkpointing`
+    A replica that runs out before another gets batches that carry no loss. `accelerator.register_for_checkpointing`
     saves and restores its position; every rank must take part in both.
     """
 
     def __init__(
-        self, stream: Stream, collator: Collator, batch_size: int, num_workers: int = 0, **options: Any
+        self,
+        stream: Stream,
+        start: Position,
+        collator: Collator,
+        batch_size: int,
+        replica: Replica | None,
+        num_workers: int = 0,
+        **options: Any,
     ) -> None:
         self._stream, self._collator, self._options = stream, collator, options
-        self._batch_size, self._workers = batch_size, num_workers
-        self._position = self._start()
+        self._batch_size, self._given_replica, self._workers = batch_size, replica, num_workers
+        self._start, self._position = start, start.start_of(0)
         if options.keys() & {"drop_last", "shuffle", "sampler"}:
             raise ConfigError(
                 "A stream shuffles itself and evens out its ranks. Remove `drop_last`, `shuffle` and `sampler`."
             )
+        if not (isinstance(batch_size, Integral) and batch_size > 0):
+            raise ConfigError(f"The batch size must be a whole number above 0, not {show(batch_size)}.")
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._position.epoch:
-            self._position = self._start(epoch, self._position.edition)
+            self._position = self._position.start_of(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        position, (rank, ranks) = self._position, rank_and_ranks()
-        position.hardware = self._hardware
-        own = {index: lane for index, lane in position.lanes.items() if index % ranks == rank}
-        for other, (lanes, worker) in enumerate(from_all_ranks((own, position.next_workers.get(rank, 0)))):
-            position.lanes |= lanes
-            position.next_workers[other] = worker
-        return position.to_json()
+        for marks in self._from_all_replicas(self._position.marks):
+            self._position.note(marks)
+        return self._position.to_json()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._position = self._start().restored(state, "Or leave it unloaded, to read the stream from its start.")
+        afresh = "Or leave it unloaded, to read the stream from its start."
+        self._position = resumed(self._stream, state, self._start, afresh)
 
     def __iter__(self) -> Iterator[Any]:
-        position, (rank, ranks) = self._position, rank_and_ranks()
-        position.hardware = self._hardware
-        lanes = _LaneBatches(self._stream, self._collator, position, Lane(rank, ranks, position.epoch))
-        options = {"generator": torch.Generator(), **self._options, "persistent_workers": False}
-        batches = iter(DataLoader(lanes, batch_size=None, collate_fn=_unchanged, num_workers=self._workers, **options))
-        device = current_device()
-        while True:
-            item = next(batches, None)
-            if not any(from_all_ranks(item is not None)):
-                break
-            if item is not None:
-                position.lanes[item.lane] = item.position
-                position.next_workers[rank] = item.lane // ranks + 1
-            yield send_to_device(self._filler() if item is None else item.batch, device)
-        self._position = self._start(position.epoch + 1, position.edition)
+        position, replica, device = self._position, self._replica, current_device()
+        turns = position.settle(replica.count * max(self._workers, 1), self._batch_size)
+        start, slots_in_step = position.served, replica.count * self._batch_size
+        # Only a replica whose lanes are its own may get ahead: the marks of shared ones could not say so.
+        may_get_ahead = turns.are_apart(replica.count, start, self._batch_size)
+        batches = self._own_batches(replace(position, marks=dict(position.marks)), replica)
+        own = next(batches, None)
+        while steps := [step for step in self._from_all_replicas(own and own.step) if step is not None]:
+            position.served = start + (min(steps) + 1) * slots_in_step
+            if own and (may_get_ahead or own.step == min(steps)):
+                position.note(own.marks)
+                yield send_to_device(own.batch, device)
+                own = next(batches, None)
+            else:
+                yield send_to_device(self._filler(), device)
+        self._position = position.start_of(position.epoch + 1)
 
     @property
-    def _hardware(self) -> Hardware:
-        """It is asked anew each time, as the process group may start after the loader is made."""
-        return Hardware(rank_and_ranks()[1], self._workers, self._batch_size)
+    def _replica(self) -> Replica:
+        """It is asked anew each time, as the accelerator may be made after the loader."""
+        return self._given_replica or own_replica()
 
-    def _start(self, epoch: int = 0, edition: int = EDITION) -> Position:
-        return self._stream.start(self._hardware, epoch, edition)
+    def _from_all_replicas(self, value: Any) -> list[Any]:
+        return from_all_ranks(value) if self._replica.count > 1 else [value]
+
+    def _own_batches(self, start: Position, replica: Replica) -> Iterator["_StepBatch"]:
+        worker = Worker(replica.index, replica.count, start.epoch)
+        dataset = _StepBatches(self._stream, self._collator, start, worker, self._batch_size)
+        options = {"generator": torch.Generator(), **self._options, "persistent_workers": False, "in_order": True}
+        return filter(None, DataLoader(dataset, None, collate_fn=_unchanged, num_workers=self._workers, **options))
 
     def _filler(self) -> Any:
         if self._collator is list:  # rows of text
@@ -88,33 +104,31 @@ class StreamLoader:
         return batch
 
 
-@dataclass
-class _LaneBatch:
-    """A batch, and where its lane is once it has been served."""
+class _StepBatch(NamedTuple):
+    """A replica's batch in one step, counted from where this pass was taken up; and where its lanes are after it."""
 
+    step: int
     batch: Any
-    lane: int
-    position: LanePosition
+    marks: dict[int, Mark]
 
 
 @dataclass
-class _LaneBatches(IterableDataset):
-    """Each worker makes whole batches from its own part of the rank's lane."""
+class _StepBatches(IterableDataset):
+    """Where a worker's slots are all empty, it gives None, so that the DataLoader's workers stay in step."""
 
     stream: Stream
     collator: Collator
-    position: Position
-    lane_of_rank: Lane
+    start: Position
+    replica: Worker
+    batch_size: int
 
-    def __iter__(self) -> Iterator[_LaneBatch]:
-        worker = get_worker_info()
-        lane = self.lane_of_rank.split(worker.id, worker.num_workers) if worker else self.lane_of_rank
-        rows = self.stream.read(lane, self.position, endless=False, arrays=True)
-        while batch := list(islice(rows, self.position.hardware.batch_size)):
-            last = batch[-1]
-            yield _LaneBatch(
-                self.collator([row.columns for row in batch]), last.lane, LanePosition(last.buffer, last.served)
-            )
+    def __iter__(self) -> Iterator[_StepBatch | None]:
+        info = get_worker_info()
+        index, workers = (info.id, info.num_workers) if info else (0, 1)
+        worker = self.replica.split(index, workers)
+        batches = self.stream.batches(worker, self.start, self.batch_size, endless=False, arrays=True)
+        for step, batch in zip(count(index, workers), batches):
+            yield _StepBatch(step, self.collator(batch.rows), batch.marks) if batch.rows else None
 
 
 def _unchanged(item: Any) -> Any:

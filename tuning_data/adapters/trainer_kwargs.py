@@ -30,10 +30,8 @@ from tuning_data.adapters.stop_tokens import ReplyTokens, StopTokenCallback, rep
 from tuning_data.adapters.stream_in_trainer import endless_dataset
 from tuning_data.errors import ConfigError, show
 from tuning_data.store.rows import Rows, WithColumn, as_dicts, with_seq_lengths
-from tuning_data.stream.lanes import Lane
-from tuning_data.stream.position import EDITION
 from tuning_data.stream.stream import Stream
-from tuning_data.tasks.token_batches import in_token_batches
+from tuning_data.tasks.token_batches import TokenBatches, in_token_batches
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +54,8 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     stop_tokens.apply(model, args)
     callbacks: list[Any] = [_EpochCallback(serving.epoch)] if task.has_noise else []
     callbacks += [batching.pack_check] if batching and batching.pack_check else []
-    callbacks += [BatchLayoutCallback(bool(batching.pack_check))] if batching and pipeline.config.batch_tokens else []
+    token_batches = _token_batches(serving, batching)
+    callbacks += [BatchLayoutCallback(token_batches.flatten)] if token_batches and not isinstance(train, Stream) else []
     callbacks += [_sharing(serving, model, args)] if pipeline.config.share_prefixes else []
     callbacks += [MetricNamesCallback(list(serving.evaluation))] if len(serving.evaluation) > 1 else []
     callbacks += [embeddings, stop_tokens]
@@ -64,7 +63,8 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     if train is None:
         train_dataset = None
     elif isinstance(train, Stream):
-        train_dataset = endless_dataset(train, task, settings, callbacks, adds_seq_lengths=_may_be_cut(serving, args))
+        start, may_be_cut = train.start(token_batches), _may_be_cut(serving, args)
+        train_dataset = endless_dataset(train, start, task, settings, callbacks, adds_seq_lengths=may_be_cut)
     else:
         train_dataset = serving.for_training(_for_trainer(train, serving, args, batching))
         if trainer_of(task, args).scores == "judged replies":
@@ -149,13 +149,18 @@ def _sharing(serving: Serving, model: Any, args: Any) -> SharingCallback:
 def _for_trainer(rows: Rows, serving: Serving, args: Any, batching: Batching | None) -> Rows:
     if batching is None:
         return rows
-    if budget := serving.pipeline.config.batch_tokens:
-        rows = in_token_batches(rows, budget, flatten=bool(batching.pack_check), multiple=batching.multiple)
+    if token_batches := _token_batches(serving, batching):
+        rows = in_token_batches(rows, token_batches)
     elif _may_be_cut(serving, args) and rows.lengths.max() > SFT_DEFAULT_LENGTH:
         rows = with_seq_lengths(rows)
     if args.train_sampling_strategy in BY_LENGTH:  # the sampler reads this column in place of the tokens
         rows = WithColumn(rows, pa.field(args.length_column_name, pa.int64()), rows.lengths.take)
     return rows
+
+
+def _token_batches(serving: Serving, batching: Batching | None) -> TokenBatches | None:
+    budget = serving.pipeline.config.batch_tokens
+    return TokenBatches(budget, bool(batching.pack_check), batching.multiple or 1) if budget and batching else None
 
 
 def _may_be_cut(serving: Serving, args: Any) -> bool:
@@ -171,7 +176,7 @@ def _reply_tokens(serving: Serving) -> ReplyTokens:
     if not serving.task.teaches_replies or serving.train is None:
         return ReplyTokens()
     if isinstance(serving.train, Stream):
-        buffer = next(serving.train.buffers.with_size(_SAMPLE_ROWS).of_lane(Lane(), None, EDITION))
+        buffer = serving.train.sample(_SAMPLE_ROWS)
         rows, indices = buffer.rows, buffer.order[:_SAMPLE_ROWS]
     else:
         count = len(serving.train.lengths)

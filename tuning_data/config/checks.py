@@ -75,11 +75,9 @@ def _refusals_of_lengths(config: DataConfig) -> Iterator[str]:
 
 
 def _refusals_of_streams(config: DataConfig) -> Iterator[str]:
-    if config.batch_tokens:
-        yield "`batch_tokens` is not supported with `streaming`. Remove it, or use `packing`."
     training = [] if config.tokenized_path else config.resolved()[0]  # a folder is planned whole, and then streamed
-    if any(entry.num_samples or entry.repeats or entry.deduplicate for entry in training):
-        yield "A stream does not support `num_samples`, `repeats` or `deduplicate`. Remove them, or `streaming`."
+    if any(entry.num_samples or entry.deduplicate for entry in training):
+        yield "A stream does not support `num_samples` or `deduplicate`. Remove them, or `streaming`."
 
 
 def idle_options(config: DataConfig, task: str) -> dict[str, str]:
@@ -96,7 +94,7 @@ def _idle_conditions(config: DataConfig) -> Iterator[tuple[tuple[str, ...], str]
     training, evaluation = config.resolved()
     evaluates = bool(evaluation) or any(entry.eval_size for entry in training)
     if not config.streaming:
-        yield ("buffer_size",), "without `streaming`"
+        yield ("buffer_size", "lanes"), "without `streaming`"
     elif config.tokenized_path:
         yield ("buffer_size",), "on a `tokenized_path`, which is shuffled as a whole"
     else:

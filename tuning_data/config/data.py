@@ -21,6 +21,7 @@ else:
     Stage = Literal[STAGES]
 MixUnit = Literal["rows", "tokens", "trained_tokens"]
 StopRule = Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"]
+MAX_LANES = 65536
 
 
 def _dataset_entries(entries: Any) -> Any:
@@ -72,6 +73,7 @@ class DataConfig(SharedOptions):
     stop: Annotated[StopRule, Affects.PLAN] = "first_exhausted"
     streaming: Annotated[bool, Affects.SERVING] = False
     buffer_size: Annotated[PositiveInt, Affects.SERVING] = 16384
+    lanes: Annotated[Annotated[int, Field(ge=1, le=MAX_LANES)] | None, Affects.SERVING] = None
     seed: Annotated[int, Field(ge=0, lt=2**63), Affects.PLAN] = 42
     num_workers: Annotated[NonNegativeInt | None, Affects.MACHINE] = None
     executor: Annotated[Literal["local", "ray"], Affects.MACHINE] = "local"

@@ -69,19 +69,23 @@ def plan_buffer(
     taken: Sequence[tuple[RowLedger, np.ndarray, DatasetReport]],
     capacity: int,
     rng: np.random.Generator,
-) -> Plan:
-    """Shuffle and pack the examples that a stream has selected and mixed, and count them in their datasets' reports."""
+) -> tuple[Plan, list[int]]:
+    """Shuffle and pack the examples that a stream has selected and mixed, and count them in their datasets' reports.
+
+    Also gives how many rows each dataset has in the plan before packing.
+    """
     plans = []
     for ledger, examples, report in taken:
         plan = planner.rows(ledger, rng.permutation(examples), rng)
         selector = Selector(ledger.config, planner.config.seed, sees_all_rows=False)
         if selector.share_of_rows < 1:
             plan = selector.subsample_rows(ledger, plan, rng)
-            report.drop(_unserved(planner, ledger, examples, plan), SUBSAMPLE)
+            if (ledger.config.repeats or 1) <= 1:  # or else another cycle may serve the row
+                report.drop(_unserved(planner, ledger, examples, plan), SUBSAMPLE)
         _count_tokens(report, ledger, plan)
         plans.append(plan)
     plan = Plan.concatenate(plans)
-    return planner.packed(plan.take(rng.permutation(len(plan))), taken[0][0].store, capacity)
+    return planner.packed(plan.take(rng.permutation(len(plan))), taken[0][0].store, capacity), list(map(len, plans))
 
 
 def _unserved(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray, plan: Plan) -> DatasetReport:

@@ -1,5 +1,6 @@
 """Selecting: which of a dataset's rows are used, and which of those are held out for evaluation."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -95,6 +96,15 @@ class Selector:
         if not (count or times):
             return examples
         return _draw_whole_rows(ledger, examples, rng, NOT_DRAWN, times=times or 1, count=count)
+
+    @property
+    def cycles(self) -> int:
+        """How often a stream reads the dataset for its `repeats`."""
+        return math.ceil(self.config.repeats or 1)
+
+    def share_of_cycle(self, cycle: int) -> float:
+        """`resize`, a cycle at a time: each but the last takes all rows."""
+        return min((self.config.repeats or 1) - cycle % self.cycles, 1)
 
     def subsample_rows(self, ledger: RowLedger, plan: Plan, rng: np.random.Generator) -> Plan:
         if self.share_of_rows == 1:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any
@@ -31,6 +31,9 @@ FILE_TYPES: dict[str, FileType] = {
 }
 _COMPRESSIONS = {**compressions, "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "lz4": "lz4"}
 _BLOCK = 8 << 20
+USUAL_COMPRESSION = 4  # of text. A stream's order counts on it
+# Of a compressed file: how much is unpacked to tell its ratio, and the most that this may grow to.
+_SAMPLE_BYTES, _SAMPLE_BYTES_UNPACKED = 1 << 20, 256 << 20
 
 
 def public_url(url: str) -> str:
@@ -94,6 +97,19 @@ class File:
 
     def size(self) -> int:
         return self.stored.size()
+
+    def compression_ratio(self) -> float:
+        """How many times its size it unpacks to, judged by its start. A zip archive's index lies at its end."""
+        with self.stored.open(range(_SAMPLE_BYTES)) as stream:
+            if self.compression == "zip" and stream.seekable():
+                return sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) / self.size()
+            sample = io.BytesIO(stream.read(_SAMPLE_BYTES))
+        unpacked = 0
+        with suppress(EOFError, OSError, zipfile.BadZipFile):  # the sample is cut off
+            stream = _decompressed(sample, str(self.compression))
+            while unpacked < _SAMPLE_BYTES_UNPACKED and (block := stream.read(64 << 10)):
+                unpacked += len(block)
+        return unpacked / sample.tell() if unpacked else USUAL_COMPRESSION
 
     @contextmanager
     def open(self, wanted: range = range(0)) -> Iterator[IO[bytes]]:

@@ -82,6 +82,7 @@ class Part:
     read: Callable[[], Iterator[Shard]]
     file: File | None = None
     is_heavy: bool = False
+    rows: int | None = None  # where that is known without reading them
 
     def shards(self, skip: int = 0) -> Iterator[Shard]:
         with reading(self.source):

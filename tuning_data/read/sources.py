@@ -62,6 +62,11 @@ class Source:
     def files(self) -> list[File]:
         return [item for item in self.items if isinstance(item, File)]
 
+    @property
+    def is_local(self) -> bool:
+        """Whether all its rows are on this machine. Those of an iterable may come from anywhere."""
+        return all(item.is_local if isinstance(item, File) else hasattr(item, "__len__") for item in self.items)
+
     def parts(self) -> list[Part]:
         return [part for item in self.items for part in self.parts_of(item)]
 
@@ -76,17 +81,17 @@ class Source:
                         stack.enter_context(file.stored.keeping(folder))
             yield
 
-    def approximate_bytes(self, first_shard: Shard) -> int:
-        """As stored, and so less for a compressed file. Where nothing tells, an item counts as the first shard."""
-        total, guess = 0, len(first_shard.payload)
+    def stored_sizes(self, first_shard: Shard) -> list[int]:
+        """Of each item, in bytes. Where nothing tells, an item counts as the first shard."""
+        sizes, guess = [], len(first_shard.payload)
         for item in self.items:
             if isinstance(item, File | str):
                 file = item if isinstance(item, File) else File(f"{item}.bin")
                 with reading(file.name):
-                    total += file.size() or guess
+                    sizes.append(file.size() or guess)
             else:
-                total += guess * len(item) // max(len(first_shard.rows), 1) if hasattr(item, "__len__") else guess
-        return total
+                sizes.append(guess * len(item) // max(len(first_shard.rows), 1) if hasattr(item, "__len__") else guess)
+        return sizes
 
     def parts_of(self, item: Any) -> list[Part]:
         if isinstance(item, str):

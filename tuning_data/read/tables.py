@@ -75,10 +75,9 @@ def parquet_parts(file: File, config: DatasetConfig) -> list[Part]:
     if not file.is_seekable:
         return [Part(file.name, partial(_read_parquet, file), file)]
     footer, counts = read_footer(file)  # the parts share it, and so it is pickled once
-    first_rows = enumerate(accumulate(counts, initial=1))
     return [
-        Part(file.name, partial(_read_row_group, file, footer, group, first_row), file, is_heavy=file.is_local)
-        for group, first_row in islice(first_rows, len(counts))
+        Part(file.name, partial(_read_row_group, file, footer, group, first_row), file, file.is_local, rows)
+        for group, (rows, first_row) in enumerate(zip(counts, accumulate(counts, initial=1)))
     ]
 
 
@@ -92,13 +91,16 @@ def object_parts(rows: Any, source: str) -> list[Part]:
         return [Part(source, partial(_read_objects, rows, source, 0, None))]
     read = _read_objects if isinstance(rows, list) else _read_dataset
     starts = range(0, len(rows), _PART_ROWS)
-    return [Part(source, partial(read, rows, source, start, start + _PART_ROWS)) for start in starts]
+    return [
+        Part(source, partial(read, rows, source, start, start + _PART_ROWS), rows=min(_PART_ROWS, len(rows) - start))
+        for start in starts
+    ]
 
 
 def megatron_parts(prefix: str) -> list[Part]:
     """For streams and handlers. Indexed data maps the `.bin` instead."""
     return [
-        Part(prefix, partial(_read_documents, mapped))
+        Part(prefix, partial(_read_documents, mapped), rows=len(mapped.edges) - 1)
         for mapped in MappedShard.all_of(prefix, tokens=shards.SHARD_BYTES)
     ]
 

@@ -28,13 +28,22 @@ from tuning_data.store.token_store import HeldShard, PlacedShard, TokenStore
 from tuning_data.stream.dataset_reader import DatasetReader, ReaderState, StreamedDataset
 from tuning_data.stream.in_hand import Chunk
 from tuning_data.stream.lanes import Lane
+from tuning_data.stream.position import Rules
 from tuning_data.stream.shelf import Shelf
 from tuning_data.tasks.task import Task
+from tuning_data.tasks.token_batches import in_token_batches
 
 logger = logging.getLogger(__name__)
 
 # For each reader, the examples that a buffer has taken from each of its chunks.
 _Taken = dict[DatasetReader, dict[Chunk, list[np.ndarray]]]
+
+
+class Counts(msgspec.Struct):
+    """What a lane has made of one dataset so far."""
+
+    report: DatasetReport
+    training_rows: int  # in its buffers, before packing. The report counts rows that are only read ahead too
 
 
 @dataclass
@@ -45,7 +54,7 @@ class Buffer:
     order: np.ndarray
     state: Any  # JSON from which this buffer is made again
     ends_pass: bool
-    reports: dict[str, DatasetReport] = field(default_factory=dict)
+    counts: dict[str, Counts] = field(default_factory=dict)
 
 
 @dataclass
@@ -58,13 +67,18 @@ class SavedBuffers:
     def with_size(self, rows: int) -> "SavedBuffers":
         return self
 
-    def of_lane(self, lane: Lane, saved: Any, edition: int) -> Iterator[Buffer]:
+    def of_lanes(self, states: dict[Lane, Any], rules: Rules, worker: int) -> list[Iterator[Buffer]]:
+        rows = _grouped(self.rows, rules)
+        return [self._of_lane(rows, lane, saved) for lane, saved in states.items()]
+
+    def _of_lane(self, rows: Rows, lane: Lane, saved: Any) -> Iterator[Buffer]:
         if not isinstance(saved, int | None):
             raise DataError("The stream's saved position is not of a `tokenized_path`. Resume with the same recipe.")
-        rows = len(self.rows.lengths)
+        size = len(rows.lengths)
         for passes in count(saved or 0):
-            order = generator(self.seed, "pass", lane.epoch, passes).permutation(rows)
-            yield Buffer(self.rows, order[(lane.index - passes * rows) % lane.count :: lane.count], passes, True)
+            own = slice((lane.index - passes * size) % lane.count, None, lane.count)
+            order = generator(self.seed, "pass", lane.epoch, passes).permutation(size)[own].copy()
+            yield Buffer(rows, order, passes, True)
 
 
 class _LaneState(msgspec.Struct):
@@ -88,30 +102,47 @@ class LiveBuffers:
         vars(self).update(cloudpickle.loads(state))
 
     def with_size(self, rows: int) -> "LiveBuffers":
-        """For a quick look at a few rows."""
         config = self.planner.config.model_copy(update={"buffer_size": rows})
         return replace(self, planner=replace(self.planner, config=config))
 
-    def of_lane(self, lane: Lane, saved: Any, edition: int) -> Iterator[Buffer]:
-        """Pass after pass, without end. `saved` is the `state` of the buffer to begin with."""
+    def of_lanes(self, states: dict[Lane, Any], rules: Rules, worker: int) -> list[Iterator[Buffer]]:
+        """For each of a worker's lanes, pass after pass without end, from the buffer that has that `state`."""
+        datasets = [
+            replace(
+                _as_in_edition(dataset, rules.edition),
+                seed_name=name,
+                rejected_file=dataset.rejected_file.with_suffix(f".{worker}.jsonl"),
+            )
+            for dataset, name in zip(self.datasets, rules.seed_names)
+        ]
+        own = replace(self, mix=replace(self.mix, weights=rules.weights), datasets=datasets)
+        shelf, warned = Shelf(), set[object]()
+        return [own._of_lane(lane, saved, rules, shelf, warned) for lane, saved in states.items()]
+
+    def _of_lane(self, lane: Lane, saved: Any, rules: Rules, shelf: Shelf, warned: set[object]) -> Iterator[Buffer]:
         state = _LaneState([ReaderState() for _ in self.datasets]) if saved is None else self._restored(saved)
-        shelf = Shelf()
         readers = [
-            DatasetReader(_as_in_edition(dataset, edition), self.planner, self.mix, lane, own, shelf)
+            DatasetReader(dataset, self.planner, self.mix, lane, own, shelf)
             for dataset, own in zip(self.datasets, state.readers)
         ]
-        reports = {str(reader.config.name): reader.state.report for reader in readers}
-        warned: set[object] = set()
         while True:
-            before = msgspec.to_builtins(state)
-            taken, ends_pass = self._fill(readers, lane)
-            rng = generator(self.planner.config.seed, "window", lane.seed_text, state.buffers)
-            rows = self._planned(taken, rng) if taken else None
-            state.buffers += 1
-            if ends_pass:
-                self._start_pass(readers)
-            _warn_of_new_losses(reports, warned)
-            yield Buffer(rows, np.arange(len(rows.lengths) if rows else 0), before, ends_pass, reports)
+            yield self._next_buffer(lane, state, readers, rules, warned)
+
+    def _next_buffer(
+        self, lane: Lane, state: _LaneState, readers: list[DatasetReader], rules: Rules, warned: set[object]
+    ) -> Buffer:
+        before = msgspec.to_builtins(state)
+        taken, ends_pass = self._fill(readers, lane)
+        rng = generator(self.planner.config.seed, "window", lane.seed_text, state.buffers)
+        rows = _grouped(self._planned(taken, rng), rules) if taken else None
+        size = len(rows.lengths) if rows else 0
+        order = rng.permutation(size) if rules.token_batches else np.arange(size)  # batches come sorted by length
+        state.buffers += 1
+        if ends_pass:
+            self._start_pass(readers)
+        counts = {str(each.config.name): Counts(each.state.report, each.state.training_rows) for each in readers}
+        _warn_of_new_losses({name: own.report for name, own in counts.items()}, warned)
+        return Buffer(rows, order, before, ends_pass, counts)
 
     def _restored(self, saved: Any) -> _LaneState:
         try:
@@ -121,7 +152,7 @@ class LiveBuffers:
                 f"The stream's saved position is damaged: {error}. Resume from another checkpoint."
             ) from None
         pairs = zip(state.readers, self.datasets)
-        is_outside = any(part >= len(dataset.parts) for own, dataset in pairs for part, _, _ in own.cursor.open)
+        is_outside = any(part >= len(each.spool or each.parts) for own, each in pairs for part, _, _ in own.cursor.open)
         if is_outside or len(state.readers) != len(self.datasets):
             raise DataError(
                 "The stream's saved position lies outside this data. Resume with the data that it was saved for."
@@ -136,7 +167,7 @@ class LiveBuffers:
             for reader in readers if self.mix.repeats else ():
                 for _ in range(lane.count):  # a cycle of a tiny dataset may deal this lane nothing
                     if not reader.refill():
-                        reader.next_cycle()
+                        reader.start_over()
                 reader.refill()
             for reader, wanted in zip(readers, next_counts([reader.pending for reader in readers], room)):
                 if wanted:
@@ -170,22 +201,32 @@ class LiveBuffers:
             examples = np.concatenate([part + base for base, parts in zip(bases, own.values()) for part in parts])
             by_dataset.append((RowLedger(reader.config, store, shards), examples, reader.state.report))
         capacity = max(dataset.config.max_length for dataset in self.datasets)
-        return self.task.rows(store, plan_buffer(self.planner, by_dataset, capacity, rng))
+        plan, training_rows = plan_buffer(self.planner, by_dataset, capacity, rng)
+        for reader, rows in zip(taken, training_rows):
+            reader.state.training_rows += rows
+        return self.task.rows(store, plan)
 
     def _start_pass(self, readers: list[DatasetReader]) -> None:
         """Datasets that ran out start again. The rest go on, so that a large one is read to its end in time."""
         now = max(reader.state.spent / weight for reader, weight in zip(readers, self.mix.weights))
         for reader in readers:
             if reader.chunk is None:
-                reader.next_cycle()
+                reader.start_over()
             reader.state.is_finished = False
         if all(reader.chunk is None for reader in readers):
             for reader, weight in zip(readers, self.mix.weights):
                 reader.state.spent = now * weight
 
 
+def _grouped(rows: Rows, rules: Rules) -> Rows:
+    """With `batch_tokens`, each row that is served is a whole batch."""
+    return in_token_batches(rows, rules.token_batches) if rules.token_batches and len(rows.lengths) else rows
+
+
 def _as_in_edition(dataset: StreamedDataset, edition: int) -> StreamedDataset:
     config = dataset.config
+    if edition < 4:
+        dataset = replace(dataset, spool=None, size_unit=None)
     if edition < 3:
         examples = copy.copy(dataset.encoder.examples)
         examples.merges_rows = False

@@ -4,7 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -18,14 +18,15 @@ from tuning_data.plan.ledger import RowLedger, nothing_left
 from tuning_data.plan.mix import Mix
 from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.seeds import generator
-from tuning_data.plan.select import Selector
+from tuning_data.plan.select import Selector, draw
 from tuning_data.read import shards
 from tuning_data.read.bad_rows import BadRows, count_bad_rows
 from tuning_data.read.shards import Part, Shard
-from tuning_data.report import DatasetReport
+from tuning_data.report import NOT_DRAWN, DatasetReport
 from tuning_data.store.block import EncodedShard
 from tuning_data.store.origins import ShardStart, SourceFile, place_among
 from tuning_data.store.token_store import HeldShard, TokenStore
+from tuning_data.stream.first_look import SizeUnit
 from tuning_data.stream.in_hand import Chunk, OpenPart
 from tuning_data.stream.lanes import Lane
 from tuning_data.stream.position import Count
@@ -40,7 +41,7 @@ _PARTS_PER_GROUP = 64  # lanes read different parts only where each gets so many
 
 @dataclass
 class StreamedDataset:
-    """One dataset of a stream, as all lanes know it. `number` is its place in the mix."""
+    """One dataset of a stream, as all the lanes of one worker know it. `number` is its place in the mix."""
 
     number: int
     config: DatasetConfig
@@ -48,6 +49,13 @@ class StreamedDataset:
     parts: list[Part]
     rejected_file: Path
     held_out: frozenset[int] = frozenset()  # the keys of the rows that went to evaluation
+    spool: list[Part] | None = None
+    size_unit: SizeUnit | None = None  # set if its cost in the mix is how much of it has been read
+    seed_name: str = ""
+
+    @cached_property
+    def bad_rows(self) -> BadRows:
+        return BadRows(self.config.on_bad_row, self.rejected_file)
 
 
 class Cursor(msgspec.Struct):
@@ -65,10 +73,11 @@ class ReaderState(msgspec.Struct):
     cursor: Cursor = msgspec.field(default_factory=Cursor)  # where the chunk in hand starts, or else the next
     used: Count | None = None  # of the examples of the chunk in hand
     spent: Annotated[float, msgspec.Meta(ge=0, le=2**62)] = 0  # the cost in the mix of all chunks before it
-    has_rows: bool = False  # in this cycle
+    has_rows: bool = False  # since it last started over
     is_finished: bool = False  # in this pass
     report: DatasetReport = msgspec.field(default_factory=DatasetReport)
     deals: Count = 1  # that make up the chunk in hand
+    training_rows: Count = 0  # that it has put into buffers, before packing
 
 
 class _Deal(NamedTuple):
@@ -76,6 +85,8 @@ class _Deal(NamedTuple):
 
     shard: Shard
     rows: range
+    dealt: int  # the cursor's count, which tells this deal from the others of its cycle
+    row_bytes: float
 
 
 class DatasetReader:
@@ -92,15 +103,16 @@ class DatasetReader:
         self._dataset, self._planner, self._mix, self._lane = dataset, planner, mix, lane
         self._selector = Selector(self.config, planner.config.seed, sees_all_rows=False)
         self._filter = self._selector.training_filter(dataset.held_out)
-        most = max(len(dataset.parts) // _PARTS_PER_GROUP, 1)
+        self._parts = dataset.spool or dataset.parts
+        most = max(len(self._parts) // _PARTS_PER_GROUP, 1)
         self._groups = max(count for count in range(1, min(most, lane.count) + 1) if lane.count % count == 0)
         self._lanes_in_group = lane.count // self._groups
         self._chunk_rows = min(max(planner.config.buffer_size // _OPEN_PARTS, 1), _MAX_CHUNK_ROWS)
-        self._bad_rows = BadRows(self.config.on_bad_row, dataset.rejected_file.with_suffix(f".{lane.index}.jsonl"))
+        self._bad_rows = dataset.bad_rows
         self._open: dict[int, OpenPart] = {}
         self._cursor = copy.deepcopy(state.cursor)  # where the next chunk starts
         self._order = self._part_order()
-        self.chunk = None if state.used is None else self._read_chunk(counts=False)
+        self.chunk = None if state.used is None else self._read_chunk(is_new=False)
 
     @property
     def pending(self) -> np.ndarray:
@@ -108,16 +120,19 @@ class DatasetReader:
         return self.chunk.due_times[self.state.used :] if self.chunk else np.zeros(0)
 
     def refill(self) -> bool:
-        """Read and tokenize until there are examples in hand. False once the cycle has none left."""
+        """Read and tokenize until there are examples in hand. False once the dataset has run out, with its repeats."""
         state = self.state
         while not len(self.pending):
             if self.chunk:  # it is the buffer's now
                 state.spent, self.chunk.room = self.chunk.spent, None
             state.cursor = copy.deepcopy(self._cursor)
-            self.chunk = self._read_chunk(counts=True)
+            self.chunk = self._read_chunk(is_new=True)
             state.used = 0 if self.chunk else None
             if not self.chunk:
-                return False
+                cycles_done = self._cursor.cycle % self._selector.cycles + 1
+                if cycles_done == self._selector.cycles or (not state.has_rows and cycles_done >= self._lane.count):
+                    return False
+                self._start_cycle(self._cursor.cycle + 1)
         return True
 
     def take(self, count: int) -> tuple[Chunk, np.ndarray]:
@@ -127,36 +142,44 @@ class DatasetReader:
         self.state.has_rows = True
         return self.chunk, self.chunk.examples[self.state.used - count : self.state.used]
 
-    def next_cycle(self) -> None:
-        cycle = self._cursor.cycle + 1
-        self._cursor = Cursor(cycle, dealt=cycle)  # the deal starts one lane further on each time
+    def start_over(self) -> None:
+        cycles = self._selector.cycles
+        self._start_cycle((self._cursor.cycle // cycles + 1) * cycles)
         self.state.has_rows = False
+
+    def check_not_empty(self) -> None:
+        """One lane's share may well be empty, but not as many times as there are lanes."""
+        report, times = self.state.report, self.state.cursor.cycle // self._selector.cycles + 1
+        if report.rows_kept == report.rows_held_out and times >= self._lane.count:
+            raise nothing_left(str(self.config.name), report)
+
+    def _start_cycle(self, cycle: int) -> None:
+        """The deal starts one lane further on each time."""
+        self._cursor = Cursor(cycle, dealt=sum(divmod(cycle, self._selector.cycles)))
         self.state.cursor = copy.deepcopy(self._cursor)
         self._order = self._part_order()
 
-    def check_not_empty(self) -> None:
-        """One lane's share may well be empty, but not in as many cycles as there are lanes."""
-        report = self.state.report
-        if report.rows_kept == report.rows_held_out and self.state.cursor.cycle + 1 >= self._lane.count:
-            raise nothing_left(str(self.config.name), report)
+    def _generator(self, purpose: str, *place: int) -> np.random.Generator:
+        seed, name = self._planner.config.seed, self._dataset.seed_name
+        return generator(seed, purpose, name, self._lane.epoch, self._cursor.cycle, *place)
 
     def _part_order(self) -> list[int]:
         """This lane's parts: shuffled, with each file's spread evenly over the whole."""
-        parts, lane = self._dataset.parts, self._lane
-        rng = generator(self._planner.config.seed, "parts", self.config.name, lane.epoch, self._cursor.cycle)
+        parts, rng = self._parts, self._generator("parts")
         sizes, seen, turns = Counter(part.source for part in parts), Counter[str](), np.zeros(len(parts))
         for index, jitter in zip(rng.permutation(len(parts)).tolist(), rng.random(len(parts)).tolist()):
             source = parts[index].source
             turns[index] = (seen[source] + jitter) / sizes[source]
             seen[source] += 1
-        return np.argsort(turns)[lane.index % self._groups :: self._groups].tolist()
+        return np.argsort(turns)[self._lane.index % self._groups :: self._groups].tolist()
 
-    def _read_chunk(self, *, counts: bool) -> Chunk | None:
-        """A chunk that is read again after resuming is in the report already, and `counts` no second time."""
-        deals = list(self._deals_of_a_chunk() if counts else islice(iter(self._deal, None), self.state.deals))
+    def _read_chunk(self, *, is_new: bool) -> Chunk | None:
+        """Rows that are read again, after resuming or for `repeats`, are in the report already."""
+        deals = list(self._deals_of_a_chunk() if is_new else islice(iter(self._deal, None), self.state.deals))
         if not deals:
             return None
-        planner, encoder, self.state.deals = self._planner, self._dataset.encoder, len(deals)
+        counts = is_new and self._cursor.cycle % self._selector.cycles == 0
+        encoder, self.state.deals = self._dataset.encoder, len(deals)
         encoded = encoder.encode([deal.shard for deal in deals], [deal.rows for deal in deals], self._filter)
         from_rows = list(accumulate((len(deal.rows) for deal in deals), initial=0))
         starts = self._starts(deals, from_rows, encoded)
@@ -164,24 +187,45 @@ class DatasetReader:
         ledger = RowLedger(self.config, store, range(1))
         if counts:
             self._bad_rows.check(HeldShard(encoded), partial(place_among, starts))
-        examples = planner.usable(ledger)
+        examples = self._drawn(ledger, self._planner.usable(ledger), deals, from_rows)
         if counts:
             ledger.note_served(ledger.sequences(examples))
             ledger.note_held_out(self._dataset.held_out)
             self.state.report.add(ledger.report())
             self._bad_rows.record(self.state.report)
-        plan = planner.unsplit(ledger, examples)
-        costs = self._mix.costs(plan, store.spans, planner.rows_made(ledger, plan)).astype(np.float64)
-        if planner.config.interleaves:  # weights are shares of what is served
-            costs *= self._selector.share_of_rows
-        due_times, spent = [], self.state.spent
-        # Deal by deal, so that the rounding, and with it the order, does not depend on how many make a chunk.
-        for own in np.split(costs, np.searchsorted(encoded.example_rows[examples], from_rows[1:-1])):
-            due_times.append(self._mix.due_times(self._dataset.number, own, spent))
-            spent += float(own.sum())
-        chunk = Chunk(encoded, starts, examples, np.concatenate(due_times), spent)
+        ends = np.searchsorted(encoded.example_rows[examples], from_rows[1:-1])
+        chunk = Chunk(encoded, starts, examples, *self._due_times(np.split(self._costs(ledger, examples), ends), deals))
         chunk.keep(self._shelf)
         return chunk
+
+    def _drawn(self, ledger: RowLedger, examples: np.ndarray, deals: list[_Deal], from_rows: list[int]) -> np.ndarray:
+        """A fraction of `repeats` is drawn deal by deal, since the shelf has a say in how many deals make a chunk."""
+        if (share := self._selector.share_of_cycle(self._cursor.cycle)) == 1:
+            return examples
+        drawn = []
+        for deal, first in zip(deals, from_rows):
+            rng = self._generator("repeats", deal.dealt, self._lane.index)
+            drawn.append(first + draw(len(deal.rows), int(len(deal.rows) * share + rng.random()), rng))
+        return ledger.drop(examples, ~np.isin(ledger.example_rows[examples], np.concatenate(drawn)), NOT_DRAWN)
+
+    def _costs(self, ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
+        planner = self._planner
+        plan = planner.unsplit(ledger, examples)
+        costs = self._mix.costs(plan, ledger.store.spans, planner.rows_made(ledger, plan)).astype(np.float64)
+        return costs * self._selector.share_of_rows if planner.config.interleaves else costs  # of what is served
+
+    def _due_times(self, costs: list[np.ndarray], deals: list[_Deal]) -> tuple[np.ndarray, float]:
+        """And all that has been spent after them. Deal by deal, so that no rounding depends on what makes a chunk."""
+        due_times, spent, unit = [], self.state.spent, self._dataset.size_unit
+        for own, deal in zip(costs, deals):
+            total = float(own.sum())
+            if unit:
+                size = len(deal.rows) * (deal.row_bytes if unit == "bytes" else 1)
+                total = size * self._selector.share_of_cycle(self._cursor.cycle)
+                own = np.full(len(own), total / max(len(own), 1))
+            due_times.append(self._mix.due_times(self._dataset.number, own, spent))
+            spent += total
+        return np.concatenate(due_times), spent
 
     def _deals_of_a_chunk(self) -> Iterator[_Deal]:
         """One, unless the dataset has many small files: tokenizing each by itself would cost more than its rows do."""
@@ -190,7 +234,7 @@ class DatasetReader:
             yield deal
             rows, size = rows + len(deal.rows), size + len(deal.shard.payload)
             is_enough = rows >= self._chunk_rows // 4 or size >= shards.SHARD_BYTES
-            if is_enough or len(self._dataset.parts) <= FEW_FILES or deal.shard.is_oversized:
+            if is_enough or len(self._parts) <= FEW_FILES or deal.shard.is_oversized:
                 return
 
     def _starts(self, deals: list[_Deal], from_rows: list[int], encoded: EncodedShard) -> list[ShardStart]:
@@ -202,7 +246,7 @@ class DatasetReader:
         has_bad_rows = count_bad_rows(encoded) > 0
         will_fail = is_too_long or (has_bad_rows and not self._bad_rows.skips)
         starts = []
-        for (shard, rows), from_row in zip(deals, from_rows):
+        for (shard, rows, *_), from_row in zip(deals, from_rows):
             line: int | None
             if shard.seek and not (will_fail or (has_bad_rows and shard.seek[0].is_local)):
                 line, offset = 1, shard.seek[1]
@@ -226,7 +270,7 @@ class DatasetReader:
                 return None
             part, number, start = cursor.open.pop(0)
             if part not in self._open:
-                self._open[part] = OpenPart(self._dataset.parts[part], number, self._shelf)
+                self._open[part] = OpenPart(self._parts[part], number, self._shelf)
             shard = self._open[part].shard(number)
             if shard is None:
                 del self._open[part]
@@ -241,4 +285,4 @@ class DatasetReader:
             own = range(start + (self._lane.index // self._groups - cursor.dealt) % lanes, stop, lanes)
             cursor.dealt += stop - start
             if own:
-                return _Deal(shard, own)
+                return _Deal(shard, own, cursor.dealt, self._open[part].shard_bytes / len(shard.rows))

@@ -29,6 +29,7 @@ class OpenPart:
         self._stays_open = not part.is_heavy or shelf.heavy_readers.room_for(1)
         self._kept: Shard | None = None
         self._room: Room | None = None
+        self.shard_bytes = 0  # of the latest, whose payload may since have been let go
 
     def shard(self, number: int) -> Shard | None:
         """That of the last turn, or the next. None past the part's end."""
@@ -36,7 +37,9 @@ class OpenPart:
             return self._kept or next(self._part.shards(number))
         shards = self._shards or self._part.shards(number)
         self._shards, self._number = shards if self._stays_open else None, number
-        return next(shards, None)
+        shard = next(shards, None)
+        self.shard_bytes = len(shard.payload) if shard else 0
+        return shard
 
     def keep(self, shard: Shard, turns_left: float) -> None:
         """Until its next turn: in memory, or else on the shelf, unless it costs little to read it again each time."""

@@ -1,110 +1,99 @@
-"""How far a stream has been served, as a checkpoint stores it. A field's `name=` is its name in the stored JSON."""
+"""How far a stream has been served, as a checkpoint stores it. It says nothing of the hardware that served it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from tuning_data.errors import ConfigError, DataError
-from tuning_data.stream.lanes import Lane
+from tuning_data.config.data import MAX_LANES
+from tuning_data.errors import DataError
+from tuning_data.stream.fingerprint import Fingerprint
+from tuning_data.stream.lanes import Turns
+from tuning_data.tasks.token_batches import TokenBatches
 
-POSITION_VERSION = 1
-# The rules by which rows are made. A run goes on by those that it began with.
+POSITION_VERSION = 2
 # Edition 2 obeys `subsample_by: rows`, and edition 3 merges the rows of a run of tool calls.
-EDITION = 3
+# Edition 4 shuffles through a spool, and paces unlike datasets by how much of each has been read.
+EDITION = 4
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+LaneCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_LANES)]
+Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Stored = TypeVar("Stored")
 
 
-class Hardware(msgspec.Struct):
-    """What decides the lanes, and in which turns they are read."""
+class Rules(msgspec.Struct):
+    """What decides the rows besides the recipe and the data. A run keeps the rules that it began with."""
 
-    ranks: int = 1
-    workers: int = 0
-    batch_size: int = 1
-
-    @property
-    def lanes_per_rank(self) -> int:
-        return max(self.workers, 1)
+    edition: int = EDITION
+    weights: list[Annotated[float, msgspec.Meta(gt=0, le=1e300)]] = []  # without a `weight`, estimated sizes
+    seed_names: list[str] = []  # the datasets' names, which seed their order
+    token_batches: TokenBatches | None = None
 
 
 class BufferStart(msgspec.Struct):
-    """How many rows a lane had served before a buffer, and the state from which that buffer is made again."""
+    """How many rows a lane had made before a buffer, and the state from which that buffer is made again."""
 
     rows: Count = 0
     state: Any = None
 
 
-class LanePosition(msgspec.Struct):
-    """An earlier `buffer` is as right as the one in use. It is only slower to resume from."""
+class Mark(msgspec.Struct):
+    """A lane has served at least `rows`. An earlier `buffer` is as right as the one in use, and only slower."""
 
-    buffer: BufferStart = msgspec.field(default_factory=BufferStart, name="mark")
-    rows: Count = 0  # served so far
+    buffer: BufferStart = msgspec.field(default_factory=BufferStart)
+    rows: Count = 0
 
 
 class Position(msgspec.Struct):
-    """Where every lane is, and what the stream must be for that to hold.
+    """All slots before `served` have been served. The `marks` let each lane go on without making its rows again.
 
-    A DataLoader takes a batch from each of its workers in turn. A trainer's lanes never run out, so the count of
-    `batches` tells whose turn it is and how much each has served. A plain loop's lanes do, so it notes both itself.
+    Near the end of a pass, a replica may get ahead of the others. Then its lanes' marks lie beyond `served`.
     """
 
     version: int
-    recipe: str  # a digest of the options and the files
-    hardware: Hardware = msgspec.field(name="layout")
+    fingerprint: Fingerprint
+    rules: Rules
+    lanes: LaneCount | None = None  # these two are settled by the first start
+    stride: Size | None = None
     epoch: Count = 0
-    batches: Count = 0  # that each rank has had from a trainer's loader
-    lanes: dict[int, LanePosition] = {}
-    next_workers: dict[int, Count] = {}  # by rank, in a plain loop
-    encoding: str = ""  # a digest of the tokenizer, templates and handlers' arguments. The oldest positions lack it
-    edition: int = 1
+    served: Count = 0
+    marks: dict[int, Mark] = {}  # by lane
 
-    def lane_in_turn(self, asked: Lane) -> Lane:
-        """A new DataLoader starts at worker 0, so the lanes are rotated by the batches that were served already."""
-        ranks, rest = divmod(asked.count, self.hardware.lanes_per_rank)
-        if rest:
-            return asked
-        turns = self.batches + self.next_workers.get(asked.index % ranks, 0)
-        return asked._replace(index=(asked.index + turns * ranks) % asked.count)
+    def turns(self, workers: int, batch_size: int) -> Turns:
+        return Turns(self.lanes or workers, self.stride or batch_size)
 
-    def of_lane(self, lane: Lane) -> LanePosition:
-        own, workers = self.lanes.get(lane.index, LanePosition()), self.hardware.lanes_per_rank
-        if not self.batches:
-            return own
-        worker = lane.index // max(lane.count // workers, 1)
-        return LanePosition(own.buffer, len(range(worker, self.batches, workers)) * self.hardware.batch_size)
+    def settle(self, workers: int, batch_size: int) -> Turns:
+        """From here on, the hardware does not enter."""
+        self.lanes, self.stride = turns = self.turns(workers, batch_size)
+        return turns
 
-    def restored(self, saved: Any, afresh: str) -> "Position":
-        """`saved`, if it suits the run that would otherwise start here. `afresh` says how to go on without it."""
-        position = _decoded(saved, afresh)
-        if (was := position.hardware) != self.hardware:
-            raise ConfigError(
-                f"The stream was saved with {was.ranks} ranks, {was.workers} DataLoader workers and a batch size of "
-                f"{was.batch_size}, and each has its own share of the rows. Resume with those numbers. {afresh}"
-            )
-        if position.recipe != self.recipe:
-            raise ConfigError(
-                f"The stream was saved with other `data` options or files. Resume with the same. {afresh}"
-            )
-        if position.encoding not in ("", self.encoding):
-            raise ConfigError(
-                "The stream was saved with another tokenizer or chat template, or other arguments to its handlers. "
-                f"Resume with the same. {afresh}"
-            )
-        return position
+    def note(self, marks: dict[int, Mark]) -> None:
+        """Several workers may run one lane, and the one that is furthest counts."""
+        for lane, mark in marks.items():
+            self.marks[lane] = max(mark, self.marks.get(lane, mark), key=lambda each: (each.rows, each.buffer.rows))
+
+    def start_of(self, epoch: int) -> "Position":
+        return msgspec.structs.replace(self, epoch=epoch, served=0, marks={})
 
     def to_json(self) -> dict[str, Any]:
-        return msgspec.to_builtins(self, str_keys=True)
+        return msgspec.json.decode(msgspec.json.encode(self))
 
 
-def _decoded(saved: Any, afresh: str) -> Position:
-    for key, known in (("version", POSITION_VERSION), ("edition", EDITION)):
-        number = saved.get(key) if isinstance(saved, dict) else None
-        if isinstance(number, int) and not 1 <= number <= known:
-            raise DataError(
-                f"The stream's position has format {key} {number}, and this release reads up to {known}. "
-                "Upgrade tuning-data."
-            )
+def decoded(saved: Any, layout: type[Stored], afresh: str) -> Stored:
+    """`afresh` says how to go on without the position."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(saved), type=Position)  # all of it must be JSON
+        return msgspec.json.decode(msgspec.json.encode(saved), type=layout)  # all of it must be JSON
     except (ValueError, TypeError, OverflowError) as error:
-        raise DataError(f"The checkpoint holds no usable position of the stream ({error}). {afresh}") from None
+        raise unusable(error, afresh) from None
+
+
+def unusable(reason: object, afresh: str) -> DataError:
+    return DataError(f"The checkpoint holds no usable position of the stream ({reason}). {afresh}")
+
+
+def refuse_unknown(what: str, number: int, known: int) -> None:
+    if not 1 <= number <= known:
+        raise DataError(
+            f"The stream's position has format {what} {number}, and this release reads up to {known}. "
+            "Upgrade tuning-data."
+        )

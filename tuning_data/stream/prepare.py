@@ -1,98 +1,107 @@
 """Setting a stream up: finding its datasets' parts, and holding rows out. Evaluation sets are indexed."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
+from typing import Any
 
-from tuning_data.config import DatasetConfig
-from tuning_data.errors import DataError
+from tuning_data.config import DataConfig, DatasetConfig
+from tuning_data.errors import DataError, show
 from tuning_data.hashing import digest
 from tuning_data.indexed.prepare import Prepared, evaluation_of, plan_tokenized, prepare_indexed
 from tuning_data.indexed.rendezvous import turn_to_build
 from tuning_data.indexed.tokenize import tokenize
 from tuning_data.pipeline import Pipeline
-from tuning_data.plan.ledger import nothing_left
 from tuning_data.plan.mix import Mix, set_shares
 from tuning_data.plan.select import KeyFilter, Selector
-from tuning_data.read.code_digest import code_digest
-from tuning_data.read.shards import Part, Shard
-from tuning_data.read.sources import Source
-from tuning_data.report import DatasetReport, Report
+from tuning_data.ranks import is_main_process
+from tuning_data.report import Report
+from tuning_data.stream import fingerprint
 from tuning_data.stream.buffers import LiveBuffers, SavedBuffers
 from tuning_data.stream.dataset_reader import StreamedDataset
+from tuning_data.stream.first_look import FirstLook, SizeUnit
+from tuning_data.stream.position import POSITION_VERSION, Position, Rules
+from tuning_data.stream.position_v1 import Version1
+from tuning_data.stream.spool import SPOOL_BYTES
 from tuning_data.stream.stream import Stream
 
-_PROBE = " Hello, World! é 12\n"
+logger = logging.getLogger(__name__)
 
 
 def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
     config, task = pipeline.config, pipeline.task
     if config.tokenized_path:
-        saved = prepare_indexed(pipeline)
-        recipe = digest(config.seed, saved.train.lengths.astype("<i8").tobytes())
-        stream = Stream(SavedBuffers(saved.train, config.seed), task.has_noise, recipe)
-        return saved.with_train(stream)
+        return _of_saved_rows(pipeline)
     # First, so that a file which changes while rows are held out of it is refused.
-    found, sizes, contents = map(list, zip(*(_found(pipeline, number) for number in range(len(pipeline.training)))))
+    looks = _first_looks(pipeline)
     evaluation, held_out = stream_evaluation(pipeline)
-    datasets = [replace(dataset, held_out=held_out) for dataset in found]
-    if config.interleaves:
-        mix = Mix([entry.weight or 1.0 for entry in pipeline.training], config.mix_by, config.stop)
-    else:  # concatenated datasets advance together, as a shuffle of the whole would have them
-        mix = Mix(sizes, "tokens", "all_exhausted_without_replacement")
-    buffers, recipe = LiveBuffers(task, task.planner, mix, datasets), digest(pipeline.recipe_digest(), contents)
-    return evaluation.with_train(Stream(buffers, task.has_noise, recipe, _encoding_digest(pipeline)))
+    mix, units = _mix(config, looks)
+    datasets = [
+        StreamedDataset(
+            number,
+            look.config.model_copy(update={"max_samples": None}),
+            pipeline.shard_encoder(look.config),
+            look.parts,
+            pipeline.rejected_file(look.config),
+            held_out,
+            look.spool,
+            unit,
+        )
+        for number, (look, unit) in enumerate(zip(looks, units))
+    ]
+    rules = Rules(weights=list(mix.weights), seed_names=[str(entry.name) for entry in pipeline.training])
+    beginning = Position(POSITION_VERSION, fingerprint.of_stream(pipeline, looks), rules, config.lanes)
+    buffers = LiveBuffers(task, task.planner, mix, datasets)
+    return evaluation.with_train(Stream(buffers, task.has_noise, beginning, Version1.of_stream(pipeline, looks)))
 
 
 def report_so_far(pipeline: Pipeline, data: Prepared[Stream]) -> Report:
-    """With what this process's lanes have read."""
-    if not (reports := data.train.progress.reports()):
+    """With what the lanes of this process and its workers have read."""
+    reports, training_rows = data.train.progress.counts()
+    if not reports:
         return data.report
-    rows = {name: own.rows_kept - own.rows_held_out for name, own in reports.items()}
-    set_shares(reports, rows, pipeline.config.mix_by)
+    set_shares(reports, training_rows, pipeline.config.mix_by)
+    for entry in pipeline.training:
+        reports[str(entry.name)].repeats = entry.repeats or 1.0
     return replace(data.report, datasets=reports)
 
 
-def _found(pipeline: Pipeline, number: int) -> tuple[StreamedDataset, int, str]:
-    """A training dataset, its size in bytes, and a digest by which a position knows its content."""
-    entry = pipeline.training[number]
-    source = Source.find(entry, download=False)
-    with source.keeping_downloads():
-        parts = source.parts()
-        first_shard = next((shard for part in parts for shard in part.shards()), None)
-    if first_shard is None:
-        raise nothing_left(str(entry.name), DatasetReport())
-    size = source.approximate_bytes(first_shard)
-    content = digest(size, len(parts), first_shard.digest())
-    if entry.max_samples:
-        parts = [Part(str(entry.name), partial(_first_rows, parts, entry.max_samples))]
-    config, encoder = entry.model_copy(update={"max_samples": None}), pipeline.shard_encoder(entry)
-    return StreamedDataset(number, config, encoder, parts, pipeline.rejected_file(entry)), size, content
+def _of_saved_rows(pipeline: Pipeline) -> Prepared[Stream]:
+    config, saved = pipeline.config, prepare_indexed(pipeline)
+    lengths = saved.train.lengths.astype("<i8").tobytes()
+    beginning = Position(POSITION_VERSION, fingerprint.of_saved_rows(config, lengths), Rules(), config.lanes)
+    buffers, version_1 = SavedBuffers(saved.train, config.seed), Version1(digest(config.seed, lengths))
+    return saved.with_train(Stream(buffers, pipeline.task.has_noise, beginning, version_1))
 
 
-def _first_rows(parts: list[Part], count: int) -> Iterator[Shard]:
-    """It holds no shard itself, since the lane's budget covers only those that its readers hold."""
-    shards = chain.from_iterable(part.shards() for part in parts)
+def _first_looks(pipeline: Pipeline) -> list[FirstLook]:
+    count = len(pipeline.training)
+    shares: dict[str, Any] = {"shuffled_rows": pipeline.config.buffer_size / count, "spool_bytes": SPOOL_BYTES // count}
+    looks = [FirstLook.at(entry, **shares) for entry in pipeline.training]
+    if (names := [look.config.name for look in looks if look.stays_in_order]) and is_main_process():
+        logger.warning(
+            "The rows of %s stream in nearly the order of their files, the same in every epoch: only those in one "
+            "buffer are shuffled. They can be read only from their start, and are remote or too many to copy. Save "
+            "them as uncompressed JSON Lines or as many small files, with `subsample` in place of `max_samples`. "
+            "Or set `tokenized_path`, which shuffles all rows.",
+            show(names),
+        )
+    return looks
 
-    def next_shard() -> Shard | None:
-        nonlocal count
-        if shard := next(shards, None) if count else None:
-            shard.rows = shard.rows[:count]
-            count -= len(shard.rows)
-        return shard
 
-    return iter(next_shard, None)
+def _mix(config: DataConfig, looks: list[FirstLook]) -> tuple[Mix, Sequence[SizeUnit | None]]:
+    """Concatenated datasets advance together, as a shuffle of the whole would have them, and so weigh their sizes.
 
-
-def _encoding_digest(pipeline: Pipeline) -> str:
-    """Of what the recipe's digest leaves out, and would change the rows.
-
-    A tokenizer counts by what it does, since one that is loaded from a checkpoint may be written differently.
+    Also gives each dataset's `size_unit`, unless its cost is in tokens or as the recipe says.
     """
-    arguments = [[handler.arguments for handler in pipeline.handlers_of(entry)] for entry in pipeline.training]
-    templates = [pipeline.template_of(entry) for entry in pipeline.training]
-    return digest(code_digest(arguments, version=2), templates, pipeline.texts.reference.ids([_PROBE]).values.tolist())
+    no_units, forms = [None] * len(looks), {look.plain_form for look in looks}
+    if config.interleaves:
+        return Mix([look.config.weight or 1.0 for look in looks], config.mix_by, config.stop), no_units
+    mix = Mix([sum(look.stored_sizes) for look in looks], "tokens", "all_exhausted_without_replacement")
+    if len(looks) == 1 or (len(forms) == 1 and None not in forms):
+        return mix, no_units
+    sizes, units = zip(*(look.size() for look in looks))
+    return replace(mix, weights=[size * (look.config.repeats or 1) for size, look in zip(sizes, looks)]), units
 
 
 def stream_evaluation(pipeline: Pipeline) -> tuple[Prepared[None], frozenset[int]]:

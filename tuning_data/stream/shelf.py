@@ -1,4 +1,4 @@
-"""One budget of memory for what all of a lane's readers have in hand. What does not fit waits on disk.
+"""One budget of memory for what all the readers of a worker's lanes have in hand. The rest waits on disk.
 
 How much a reader has in hand decides the order of rows, so it cannot shrink as datasets are added. Where it waits can.
 """
@@ -39,7 +39,7 @@ class Budget:
 
 
 class Shelf:
-    """A lane's budgets, and the arrays that it keeps on disk."""
+    """A worker's budgets, and the arrays that it keeps on disk."""
 
     def __init__(self) -> None:
         self.memory, self.heavy_readers = Budget(MEMORY_BYTES), Budget(HEAVY_READERS)

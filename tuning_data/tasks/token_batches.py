@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -18,13 +19,22 @@ logger = logging.getLogger(__name__)
 _PACKS_AT_ONCE = 4096
 
 
-def in_token_batches(rows: Rows, budget: int, *, flatten: bool, multiple: int | None = None) -> Rows:
+class TokenBatches(msgspec.Struct, frozen=True):
+    """How rows are grouped, which the model and the trainer have a say in. A stream's position stores this."""
+
+    budget: int
+    flatten: bool
+    multiple: Annotated[int, msgspec.Meta(ge=1, lt=2**31)] = 1
+
+
+def in_token_batches(rows: Rows, batches: TokenBatches) -> Rows:
     """Padded batches need documents of like length, so for them any packs are taken apart first."""
-    if not flatten and "seq_lengths" in rows.schema.names:
+    if not batches.flatten and "seq_lengths" in rows.schema.names:
         rows = _DocumentRows(rows)
-    if (longest := int(rows.lengths.max())) > budget and is_main_process():  # as a `tokenized_path` may have
+    if (longest := int(rows.lengths.max())) > batches.budget and is_main_process():  # as a `tokenized_path` may have
         logger.warning("Some batches exceed `batch_tokens`, as a row has %s tokens. Raise it.", f"{longest:,}")
-    return _BatchRows(rows, token_batches(rows.lengths, budget, flatten=flatten, multiple=multiple or 1))
+    groups = token_batches(rows.lengths, batches.budget, flatten=batches.flatten, multiple=batches.multiple)
+    return _BatchRows(rows, groups)
 
 
 class _DocumentRows:
