@@ -5,6 +5,7 @@ os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
 
 import copy
+import gc
 import re
 
 import pytest
@@ -15,6 +16,12 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from tests.samples import SMOL, STOCK, saved, sentences, template, tiny, tiny_llama
 from tuning_data import DataModule
 from tuning_data.encode.tokenizer import fast
+
+
+def pytest_collection_finish():
+    # Each training run starts with a full collection, which would walk all that torch and Transformers imported.
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
