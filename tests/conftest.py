@@ -6,6 +6,7 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, 
 
 import copy
 import gc
+import json
 import re
 
 import pytest
@@ -32,6 +33,19 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def smol():
     return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="session")
+def small_smol(tmp_path_factory, smol):
+    """With only the commonest tokens. All 49,152 make logits slow, and TRL takes seconds to hash them for each map."""
+    folder = tmp_path_factory.mktemp("small_smol")
+    smol.save_pretrained(folder)
+    description = json.loads((folder / "tokenizer.json").read_bytes())
+    bpe = description["model"]
+    bpe["vocab"] = {token: index for token, index in bpe["vocab"].items() if index < 4096}
+    bpe["merges"] = [pair for pair in bpe["merges"] if {*pair, "".join(pair)} <= bpe["vocab"].keys()]
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    return AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture(scope="session")
@@ -76,8 +90,8 @@ def tagged(llama2):
 
 
 @pytest.fixture(scope="session")
-def model_folder(tmp_path_factory, smol):
-    return saved(tmp_path_factory.mktemp("model"), tiny_llama(smol), smol)
+def model_folder(tmp_path_factory, small_smol):
+    return saved(tmp_path_factory.mktemp("model"), tiny_llama(small_smol), small_smol)
 
 
 @pytest.fixture(scope="session")
