@@ -2,10 +2,14 @@
 
 import json
 import logging
+import multiprocessing
 import os
+import runpy
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +38,56 @@ def start(*words, **variables):
     environment = ENVIRONMENT | {name: str(value) for name, value in variables.items()}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen([sys.executable, *map(str, words)], env=environment, text=True, **pipes)
+
+
+class Fork:
+    """Like `start`, but forked from a server that has imported torch already, which saves seconds for each process.
+
+    Forks share one hash seed and run no exit handlers. Use `start` where either could matter.
+    """
+
+    def __init__(self, script, *words, **variables):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "tuning_data.module"])
+        environment = ENVIRONMENT | {name: str(value) for name, value in variables.items()}
+        self._output, writer = context.Pipe(duplex=False)
+        with writer:
+            self._process = context.Process(target=_run, args=([*map(str, (script, *words))], environment, writer))
+            self._process.start()
+
+    def output(self, timeout=200):
+        """All that it printed. Returns only once the processes that it started have gone too."""
+        deadline, printed = time.monotonic() + timeout, b""
+        with self._output as pipe:
+            while pipe.poll(max(deadline - time.monotonic(), 0)):
+                if not (more := os.read(pipe.fileno(), 65536)):
+                    self._process.join()
+                    return printed.decode()
+                printed += more
+        self._process.kill()
+        raise TimeoutError(printed.decode())
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+
+def _run(words, environment, output):
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output.fileno(), stream.fileno())
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = words
+    runpy.run_path(words[0], run_name="__main__")
+
+
+def fork_two(*words):
+    """Two ranks as `launch_two` gives them, for tests that are not about the launcher or how processes end."""
+    job = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [Fork(*words, **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
+    with ThreadPoolExecutor() as readers:  # both at once, or a full pipe would hold up one rank, and so the other
+        outputs = list(readers.map(Fork.output, ranks))
+    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(output[-4000:] for output in outputs)
 
 
 def free_port():

@@ -18,7 +18,7 @@ from transformers import (
 )
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from tests.processes import SCRIPTS, launch_two
+from tests.processes import SCRIPTS, fork_two
 from tests.samples import answer, arguments, documents, reply, saved, sentence, sentences, template, tiny, user
 from tests.traces import SYSTEM, distinct_prefixes, traces
 
@@ -320,7 +320,7 @@ def test_trainers_that_generate_share_each_prompt_among_its_replies(make, llama2
 
 def test_two_processes_take_the_step_of_one(llama2):
     saved("model", model_of(), llama2)
-    launch_two(SCRIPTS / "two_ranks_sharing.py")
+    fork_two(SCRIPTS / "two_ranks_sharing.py")
     errors = json.loads(Path("errors.json").read_text())
     assert len(errors) == 3 and all(0 < error < 1e-4 for error in errors.values()), errors
 

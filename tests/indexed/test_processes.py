@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from tests.processes import SCRIPTS, free_port, launch_two, start
+from tests.processes import SCRIPTS, Fork, free_port, launch_two, start
 from tests.samples import chats, first_ids, numbered, write_jsonl
 from tuning_data import ConfigError, DataError
 
@@ -70,8 +70,8 @@ def ranks_of_one_job(tokenizer_folder, behaviours, *, nodes):
         }
         for rank in (0, 1)
     ]
-    processes = [start(SCRIPTS / "prepare.py", tokenizer_folder, **job, **each) for each in own]
-    return [process.communicate(timeout=200)[0] for process in processes]
+    processes = [Fork(SCRIPTS / "prepare.py", tokenizer_folder, **job, **each) for each in own]
+    return [process.output() for process in processes]
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -92,9 +92,9 @@ def test_ranks_of_one_node_may_have_caches_of_their_own(tokenizer_folder):
     write_jsonl("a.jsonl", numbered(20))
     job = {"WORLD_SIZE": 2, "MASTER_PORT": free_port()}
     processes = [
-        start(SCRIPTS / "prepare.py", tokenizer_folder, **job, RANK=n, LOCAL_RANK=n, CACHE=f"cache{n}") for n in (0, 1)
+        Fork(SCRIPTS / "prepare.py", tokenizer_folder, **job, RANK=n, LOCAL_RANK=n, CACHE=f"cache{n}") for n in (0, 1)
     ]
-    assert all("rows 20 100" in process.communicate(timeout=100)[0] for process in processes)
+    assert all("rows 20 100" in process.output(timeout=100) for process in processes)
     assert [data for _, data in shards("cache0").values()] == [data for _, data in shards("cache1").values()]
 
 
@@ -111,13 +111,14 @@ def shards(folder):
 
 def test_after_a_kill_only_unfinished_shards_are_redone(tokenizer_folder):
     write_jsonl("a.jsonl", [row | {"padding": "x" * 50_000} for row in numbered(300)])
-    killed = start(SCRIPTS / "prepare.py", tokenizer_folder, BEHAVIOUR="die", DIE_AT=330, SAVED="saved")
-    clean = start(SCRIPTS / "prepare.py", tokenizer_folder, CACHE="clean")
-    killed.communicate(timeout=200)  # returns only once the orphaned workers have gone too
+    killed = Fork(SCRIPTS / "prepare.py", tokenizer_folder, BEHAVIOUR="die", DIE_AT=330, SAVED="saved")
+    clean = Fork(SCRIPTS / "prepare.py", tokenizer_folder, CACHE="clean")
+    killed.output()  # returns only once the orphaned workers have gone too
     finished = shards("cache")
     assert killed.returncode == -signal.SIGKILL and not Path("saved").exists()
+    # No fork, so that the shards must also be the same under another hash seed.
     assert "rows 300" in start(SCRIPTS / "prepare.py", tokenizer_folder, SAVED="saved").communicate(timeout=200)[0]
-    clean.communicate(timeout=200)
+    clean.output()
     assert 0 < len(finished) < len(shards("cache")) and finished.items() <= shards("cache").items()
     assert {name: data for name, (_, data) in shards("cache").items()} == {
         name: data for name, (_, data) in shards("clean").items()
