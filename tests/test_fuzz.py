@@ -30,6 +30,12 @@ ODD = [
 SYNTAX = [*"\"'[]{},:;&*!|>#%-?=\t\r\n\\\0 ", "\ufeff", "<<: ", "!!int ", "1e999", "null"]
 
 
+@pytest.fixture
+def no_waits(monkeypatch):
+    """A fresh file is waited for, until an edit would show in its times."""
+    monkeypatch.setattr("tuning_data.store.stamps._TICK_SECONDS", 0)
+
+
 def garbled(text, rng):
     """As bytes, with a few stretches replaced by syntax, or by other stretches."""
     content = text.encode()
@@ -183,7 +189,7 @@ def test_recipe_files():
     ],
     ids=["json", "csv"],
 )
-def test_data_files(name, text):
+def test_data_files(no_waits, name, text):
     def attempt(content):
         Path(name).write_bytes(content)
         shards = [shard for part in Source.find(DatasetConfig(path=name)).parts() for shard in part.shards()]
@@ -269,8 +275,7 @@ def test_a_position_that_is_not_json_is_refused(make):
         loader.load_state_dict(position)
 
 
-def test_megatron_indexes(monkeypatch):
-    monkeypatch.setattr("tuning_data.store.stamps._TICK_SECONDS", 0)  # or each fresh file is waited for
+def test_megatron_indexes(no_waits):
     with writer("a", dtype_for(9)) as appender:
         appender.add(Ragged.of([[1, 2], [3], [4, 5, 6]]))
     original, rng, opened = Path("a.idx").read_bytes(), random.Random(0), 0
