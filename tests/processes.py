@@ -73,8 +73,10 @@ class Fork:
 
 
 def _run(words, environment, output):
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(output.fileno(), stream.fileno())
+    for descriptor in (1, 2):
+        os.dup2(output.fileno(), descriptor)
+    # The server's streams were made for a file, and would try to seek in the pipe.
+    sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))
     os.environ.clear()
     os.environ.update(environment)
     sys.argv = words

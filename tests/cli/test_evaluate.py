@@ -11,7 +11,7 @@ from peft import PeftModel
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
 
-from tests.processes import command, launch_two, train
+from tests.processes import command, fork_two, launch_two, train
 from tests.samples import ROOT, chats, saved, sentences, tiny, tiny_llama, tiny_t5, write_jsonl
 from tuning_data.adapters.evaluation import rank_batches
 
@@ -352,7 +352,7 @@ def test_two_processes_give_the_figures_of_one(evaluate, model_folder, base_fold
     data = {"stage": "dpo", "eval_datasets": [write_jsonl("held.jsonl", PAIRS)]}
     training = {"learning_rate": 3e-3, "per_device_train_batch_size": 2, "max_steps": 3}
     assert train(base_folder, PAIRS[:9], data=data, training=training | {"do_train": False}) == 0
-    launch_two("-m", "tuning_data", "train", "recipe.json", "training.do_train=true")
+    fork_two(ROOT / "tuning_data" / "__main__.py", "train", "recipe.json", "training.do_train=true")
     results = json.loads(Path("out/eval_results.json").read_text())
     alone = evaluate("out", data=data)["held"]
     assert results["eval_loss"] == pytest.approx(alone["loss"], rel=1e-5) and results["eval_pairs"] == 21
