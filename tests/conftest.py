@@ -8,11 +8,12 @@ import copy
 import gc
 import json
 import re
+import shutil
 
 import pytest
 import sentencepiece
 import torch
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import AutoConfig, AutoTokenizer, LlamaTokenizer
 
 from tests.samples import SMOL, STOCK, saved, sentences, template, tiny, tiny_llama
 from tuning_data import DataModule
@@ -36,10 +37,16 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def small_smol(tmp_path_factory, smol):
+def smol_folder(tmp_path_factory):
+    """For `--model`, where no weights are needed. By its name, each command would ask the Hub about every file."""
+    parts = AutoConfig.from_pretrained(SMOL), AutoTokenizer.from_pretrained(SMOL)
+    return saved(tmp_path_factory.mktemp("smol"), *parts)
+
+
+@pytest.fixture(scope="session")
+def small_smol(tmp_path_factory, smol_folder):
     """With only the commonest tokens. All 49,152 make logits slow, and TRL takes seconds to hash them for each map."""
-    folder = tmp_path_factory.mktemp("small_smol")
-    smol.save_pretrained(folder)
+    folder = shutil.copytree(smol_folder, tmp_path_factory.mktemp("small_smol"), dirs_exist_ok=True)
     description = json.loads((folder / "tokenizer.json").read_bytes())
     bpe = description["model"]
     bpe["vocab"] = {token: index for token, index in bpe["vocab"].items() if index < 4096}

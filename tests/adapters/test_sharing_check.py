@@ -14,7 +14,7 @@ from transformers import modeling_flash_attention_utils as flash
 from tests.adapters.test_sharing import CHATML, SFT, model_of, pairs
 from tests.plan.test_share import as_row, forest
 from tests.processes import command
-from tests.samples import SMOL, arguments, chats, numbered, saved, tiny, tiny_t5, write_jsonl
+from tests.samples import arguments, chats, numbered, saved, tiny, tiny_t5, write_jsonl
 from tests.traces import distinct_prefixes, traces
 from tuning_data import ConfigError, DataError
 from tuning_data.adapters.sharing import attention, blocks
@@ -139,9 +139,9 @@ def test_a_folder_differs_only_where_sharing_changes_its_rows(make):
 
 
 @pytest.mark.parametrize("name", ["prepare", "inspect"])
-def test_the_commands_say_what_it_would_save_and_suggest_it_when_that_is_much(capsys, make, name):
+def test_the_commands_say_what_it_would_save_and_suggest_it_when_that_is_much(capsys, make, smol_folder, name):
     def said(rows, *more):
-        assert command(name, write_jsonl("a.jsonl", rows), "--model", SMOL, "data.cache_dir=cache", *more) == 0
+        assert command(name, write_jsonl("a.jsonl", rows), "--model", smol_folder, "data.cache_dir=cache", *more) == 0
         return " ".join(capsys.readouterr().out.split())
 
     packs = make(pairs(4), stage="rm").train_dataset

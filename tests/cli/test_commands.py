@@ -135,14 +135,18 @@ def test_help_and_mistakes_import_no_torch():
     assert (result.returncode, result.stderr) == (1, "Error: data: Unknown key 'pakcing'. Did you mean 'packing'?\n")
 
 
-def inspected(capsys, *words):
-    assert command("inspect", *words, "--model", SMOL, CACHE, "--json") == 0
-    return json.loads(capsys.readouterr().out)
+@pytest.fixture
+def inspected(capsys, smol_folder):
+    def inspected(*words):
+        assert command("inspect", *words, "--model", smol_folder, CACHE, "--json") == 0
+        return json.loads(capsys.readouterr().out)
+
+    return inspected
 
 
-def test_inspect_shows_rows_places_and_losses(capsys):
+def test_inspect_shows_rows_places_and_losses(inspected):
     result = inspected(
-        capsys, write_jsonl("a.jsonl", [chat("q", "short"), chat("q", "word " * 99 + "end")]), "data.max_length=64"
+        write_jsonl("a.jsonl", [chat("q", "short"), chat("q", "word " * 99 + "end")]), "data.max_length=64"
     )
     assert [sample["place"] for sample in result["samples"]] == ["a.jsonl:1", "a.jsonl:2"]
     assert [run["text"] for run in result["samples"][0]["runs"] if run["state"] == "trained"] == ["short<|im_end|>"]
@@ -171,10 +175,10 @@ def test_inspect_shows_rows_places_and_losses(capsys):
         (["data.max_length=50"], ["much_cut"]),
     ],
 )
-def test_inspect_findings_and_strict(capsys, overrides, kinds):
+def test_inspect_findings_and_strict(inspected, smol_folder, overrides, kinds):
     write_jsonl("a.jsonl", chats(9))
-    assert [finding["kind"] for finding in inspected(capsys, "a.jsonl", *overrides)["findings"]] == kinds
-    assert command("inspect", "a.jsonl", "--model", SMOL, CACHE, "--strict", *overrides) == len(kinds)
+    assert [finding["kind"] for finding in inspected("a.jsonl", *overrides)["findings"]] == kinds
+    assert command("inspect", "a.jsonl", "--model", smol_folder, CACHE, "--strict", *overrides) == len(kinds)
 
 
 @pytest.mark.parametrize("name", ["pt", "rm", "kto", "grpo", "stream", "ul2"])

@@ -11,14 +11,18 @@ CACHE = "data.cache_dir=cache"
 PAIR = {"prompt": [user("q")], "chosen": [reply("yes")], "rejected": [reply("no")]}
 
 
-def inspected(capsys, source, *overrides, model=SMOL):
-    assert command("inspect", source, "--model", model, CACHE, *overrides, "--json") == 0
-    return json.loads(capsys.readouterr().out)
+@pytest.fixture
+def inspected(capsys, smol_folder):
+    def inspected(source, *overrides, model=smol_folder):
+        assert command("inspect", source, "--model", model, CACHE, *overrides, "--json") == 0
+        return json.loads(capsys.readouterr().out)
+
+    return inspected
 
 
-def test_skipped_rows_are_a_finding(capsys):
+def test_skipped_rows_are_a_finding(inspected):
     path = write_jsonl("a.jsonl", [chat("a", "b"), {"x": 1}, {"x": 2}])
-    (finding,) = inspected(capsys, path, "data.on_bad_row=skip")["findings"]
+    (finding,) = inspected(path, "data.on_bad_row=skip")["findings"]
     assert (finding["kind"], finding["rows"]) == ("bad_rows", 2) and "a.jsonl:2" in finding["message"]
 
 
@@ -42,48 +46,49 @@ def test_a_long_stretch_is_shown_by_its_two_ends(capsys):
     ],
     ids=["packed", "own length", "unpacked text", "rm", "own template", "control tokens", "encoder-decoder"],
 )
-def test_a_tokenized_path_alone_shows_what_its_recipe_showed(make, request, capsys, tokenizer, entry, keys):
+def test_a_tokenized_path_alone_shows_what_its_recipe_showed(make, request, inspected, tokenizer, entry, keys):
     def shown(data):
         Path("r.json").write_text(json.dumps({"data": data}))
-        result = inspected(capsys, "r.json", model=tokenizer.name_or_path)
+        result = inspected("r.json", **model)
         return sorted(str((each["place"], each["runs"])) for each in result["samples"]), result["report"]["train_rows"]
 
+    model = {"model": "google-t5/t5-small"} if tokenizer == "t5" else {}
     tokenizer = request.getfixturevalue(tokenizer)
     make(entry, tokenizer, tokenized_path="saved", **keys).prepare()
     assert shown({"tokenized_path": "saved"}) == shown({"datasets": [entry], **keys})
 
 
-def test_the_evaluation_sets_of_a_tokenized_path_are_inspected_too(make, capsys):
+def test_the_evaluation_sets_of_a_tokenized_path_are_inspected_too(make, inspected):
     make(chats(3), eval_datasets=[chats(1)], tokenized_path="saved").prepare()
     Path("r.yaml").write_text("tokenized_path: saved")
-    assert [(each["kind"], each["rows"]) for each in inspected(capsys, "r.yaml")["findings"]] == [("eval_in_train", 1)]
+    assert [(each["kind"], each["rows"]) for each in inspected("r.yaml")["findings"]] == [("eval_in_train", 1)]
 
 
-def test_rows_that_datasets_saved_are_shown(capsys):
+def test_rows_that_datasets_saved_are_shown(inspected):
     datasets.Dataset.from_list(chats(2)).save_to_disk("saved")
     Path("r.yaml").write_text("tokenized_path: saved")
-    assert len(inspected(capsys, "r.yaml")["samples"]) == 2
+    assert len(inspected("r.yaml")["samples"]) == 2
 
 
-def test_a_folder_stands_in_for_raw_files_that_are_gone(make, capsys):
+def test_a_folder_stands_in_for_raw_files_that_are_gone(make, inspected):
     keys = {"eval_size": 2, "tokenized_path": "saved", "deduplicate": True}
     make(write_jsonl("a.jsonl", chats(7)), **keys).prepare()
     Path("r.json").write_text(json.dumps({"datasets": ["a.jsonl"], **keys}))
     Path("a.jsonl").unlink()
-    result = inspected(capsys, "r.json")
+    result = inspected("r.json")
     assert (result["report"]["train_rows"], result["report"]["eval_rows"]) == (5, {"a": 2})
     assert len(result["samples"]) == 5 and all(each["place"].startswith("a.jsonl:") for each in result["samples"])
     assert "`max_length` of dataset 'a' was 2048" in command("inspect", "r.json", "--model", SMOL, "data.max_length=9")
 
 
 @pytest.mark.parametrize("keys", [{}, {"encoder_decoder": False}, {"tokenized_path": "saved"}], ids=str)
-def test_denoising_is_shown_as_input_and_target(make, t5, capsys, keys):
+def test_denoising_is_shown_as_input_and_target(make, t5, inspected, keys):
     keys = {"stage": "ul2", "max_length": 40, "ul2": {"denoisers": "t5"}} | keys
     data = make(write_jsonl("a.jsonl", [{"text": text} for text in sentences(30)]), t5, **keys).prepare()
     Path("r.json").write_text(json.dumps({"datasets": ["a.jsonl"], **keys}))
     if "tokenized_path" in keys:
         Path("a.jsonl").unlink()
-    result = inspected(capsys, "r.json", model=t5.name_or_path)
+    result = inspected("r.json", model=t5.name_or_path)
     source, target, *others = result["samples"]
     batch = data.collator([data.train_dataset[0]])
     assert "".join(side["runs"][0]["text"] for side in (source, target)).endswith(
