@@ -15,6 +15,12 @@ from tuning_data import DataError
 PAIRS = [{"prompt": [user(f"q{n}")], "chosen": [reply("yes")], "rejected": [reply("no")]} for n in range(8)]
 
 
+@pytest.fixture
+def smol(small_smol):
+    """TRL hashes the whole tokenizer for each map."""
+    return small_smol
+
+
 def text_files():
     return sorted(file for file in Path("cache/text").rglob("*.arrow") if not file.name.startswith("cache-"))
 

@@ -31,6 +31,12 @@ CALL = {
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does it."}}]
 
 
+@pytest.fixture
+def smol(small_smol):
+    """TRL hashes the whole tokenizer for each map."""
+    return small_smol
+
+
 def test_every_layout_of_a_pair(make, smol):
     expected = {
         f"{side}_ids": smol.apply_chat_template(PAIR["prompt"] + PAIR[side])["input_ids"]
