@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := pytest -n 2 --dist worksteal
 
+# Containers often set this. Each process that a test starts would then compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu test-lowest test-newest coverage benchmark
 
 demo: $(INSTALLED)
