@@ -79,17 +79,22 @@ def _run(words, environment, output):
     sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", buffering=1, closefd=False) for descriptor in (1, 2))
     os.environ.clear()
     os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)  # DataLoader workers start as in any other process
     sys.argv = words
     runpy.run_path(words[0], run_name="__main__")
 
 
 def fork_two(*words):
-    """Two ranks as `launch_two` gives them, for tests that are not about the launcher or how processes end."""
-    job = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    ranks = [Fork(*words, **job, RANK=rank, LOCAL_RANK=rank) for rank in (0, 1)]
+    return fork_ranks(2, *words)
+
+
+def fork_ranks(count, *words):
+    """Ranks as `launch_two` gives them, for tests that are not about the launcher or how processes end."""
+    job = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    ranks = [Fork(*words, **job, RANK=rank, LOCAL_RANK=rank) for rank in range(count)]
     with ThreadPoolExecutor() as readers:  # both at once, or a full pipe would hold up one rank, and so the other
         outputs = list(readers.map(Fork.output, ranks))
-    assert [rank.returncode for rank in ranks] == [0, 0], "\n".join(output[-4000:] for output in outputs)
+    assert [rank.returncode for rank in ranks] == [0] * count, "\n".join(output[-4000:] for output in outputs)
 
 
 def free_port():

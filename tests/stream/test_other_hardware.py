@@ -8,29 +8,22 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from tests.released import positions
 from tests.released.inputs import write_inputs
 from tests.samples import arguments, first_ids, numbered, template, tiny_llama, tiny_t5, write_jsonl
+from tests.stream.steps import MIX, UNEVEN, hardware, rows_of, steps_of
 from tuning_data import ConfigError
 from tuning_data.stream.lanes import Turns, Worker
 
-UNEVEN = [{"input_ids": [number] * (2 + number % 7)} for number in range(10, 250)]
-MIX = [{"path": UNEVEN, "weight": 2, "repeats": 1.5}, {"path": numbered(90, first=300), "weight": 1}]
 RECIPES = {
     "rows": {"datasets": [UNEVEN]},
     "packed mix": {"datasets": MIX, "packing": True, "max_length": 12, "stop": "all_exhausted"},
     "text": {"datasets": [UNEVEN], "stage": "pt", "max_length": 7},
     "saved": {"datasets": [UNEVEN], "tokenized_path": "saved"},
 }
-
-
-def rows_of(batch):
-    """Without the padding, which depends on the other rows of a batch."""
-    return [tuple(index for index in line if index > 2) for line in batch["labels"].tolist()]
 
 
 def loaders(data, ranks, batch_size, state=None, workers=0):
@@ -139,25 +132,6 @@ def test_a_version_1_position_under_tensor_parallelism_has_a_lane_for_each_repli
     data, state = positions.data_of(name, {"smol": smol}), positions.sample_of(name)["position"]
     of_four_ranks = state | {"layout": state["layout"] | {"ranks": 4}}
     assert loaders(data, 1, 2, of_four_ranks)[0].state_dict() == loaders(data, 1, 2, state)[0].state_dict()
-
-
-def steps_of(kinds, data, model, resume=None, column="labels", **options):
-    """The rows of each optimizer step."""
-    keys = {"max_steps": 8, "save_strategy": "no" if resume else "steps", "save_steps": 3}
-    trainer, steps = kinds[0](**data.trainer_kwargs(model, arguments(kinds[1], **keys | options))), {}
-
-    def note(_, inputs, *__):
-        steps.setdefault(trainer.state.global_step, []).extend(rows_of({"labels": inputs[column]}))
-        return torch.zeros(())
-
-    trainer.training_step = note
-    trainer.train(resume)
-    return list(steps.values())
-
-
-def hardware(workers, batch_size, accumulation):
-    keys = "dataloader_num_workers", "per_device_train_batch_size", "gradient_accumulation_steps"
-    return dict(zip(keys, (workers, batch_size, accumulation)))
 
 
 @pytest.mark.parametrize("kinds", [(Trainer, TrainingArguments), (SFTTrainer, SFTConfig)])
