@@ -142,6 +142,17 @@ class Bench:
             )
             yield _rate(f"{work} from one worker", "tokens", ours, "TRL", peer)
 
+    def resuming(self) -> Iterator[Line]:
+        keys = {"file": self.files / "chat_x10.jsonl", "tokenizer": SMOL}
+        early, late, peer = self._medians(
+            *(call("resuming", "ours", **keys, steps=steps) for steps in (100, 10_000)),
+            call("resuming", "trl", **keys, steps=100),
+        )
+        for layout, work in (("same", "the same layout"), ("fewer", "no workers"), ("uneven", "3 workers")):
+            ours = {"seconds": early[layout]}
+            yield _faster(f"First step of a stream resumed after 100 steps, on {work}", ours, "TRL", peer)
+            yield _times("The same after 10,000 steps", {"seconds": late[layout]}, "after 100", ours)
+
     def scale(self) -> Iterator[Line]:
         commands = [
             call("ours", "prepare", file=self.files / name, tokenizer=SMOL, check=False)

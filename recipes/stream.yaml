@@ -1,4 +1,4 @@
-# A weighted mix of conversations and plain text, streamed. Run it again to resume from the last checkpoint.
+# A weighted mix of conversations and plain text, streamed. Run it again, on any hardware, to resume.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   stage: sft
@@ -10,6 +10,7 @@ data:
       weight: 1
   mix_by: trained_tokens
   streaming: true
+  lanes: 2
   max_length: 256
   packing: true
 training:
