@@ -93,7 +93,8 @@ def warnings_of(pipeline: Pipeline) -> list[str]:
     reasons = idle_options(pipeline.config, pipeline.task.name)
     warnings = [f"`{key}` has no effect {reason}." for key, reason in reasons.items() if key not in stored]
     for entry in [] if pipeline.saved else pipeline.training + pipeline.evaluation:
-        warnings += idle_source_options(entry)
+        idle = idle_source_options(entry)
+        warnings += [f"`{key}` has no effect on dataset {entry.name!r}, {why}." for key, why in idle.items()]
     return warnings + pipeline.task.warnings()
 
 

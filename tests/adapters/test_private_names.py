@@ -33,7 +33,8 @@ from tuning_data.encode.tokenizer.words import encodes_by_word
 ALLOWED = {
     "adapters/distributed.py": {"_shared_state"},
     "adapters/evaluation.py": {"_metrics", "_stored_metrics"},  # `tests/cli/test_evaluate.py` checks the accuracies
-    "adapters/iterable_dataset.py": {"_BaseExamplesIterable"},
+    "adapters/iterable_dataset.py": {"_BaseExamplesIterable", "_ex_iterable"},
+    "adapters/loaders.py": {"_is_accelerate_prepared"},  # `tests/stream/test_replicas.py` checks it and the one above
     "adapters/models.py": {"_attn_implementation"},
     "encode/chat/template_watcher.py": {"_compile_jinja_template"},
     "indexed/workers.py": {"_processes", "_result_queue", "_writer"},  # `tests/indexed/test_stopping.py` uses them

@@ -1,7 +1,7 @@
-"""Streams that are stopped several buffers in. `tests/formats/v1/positions` has what commit 2a27dd6 saved there.
+"""Streams that are stopped several buffers in. `tests/formats/v<N>/positions` has what each version saved there.
 
 Run as a script, on as many ranks as the cases have, this resumes them, and each rank writes what followed to
-`<case>-<rank>.json`. With `--record`, it writes the samples.
+`<case>-<rank>.json`. With `--record`, it writes the samples that are missing, in today's version.
 """
 
 import json
@@ -20,12 +20,12 @@ from tests.released.results import PT, UL2, WEIGHTED
 from tests.samples import arguments, tiny_llama
 from tuning_data import DataModule
 
-SAMPLES = FORMATS / "v1" / "positions"
 STATE_KEY = "tuning_data_stream"
 _FOLLOWING = 40  # batches that are compared; most cases begin another pass within them
 
 _UNWEIGHTED = {"datasets": ["long.jsonl", "long.jsonl.gz", "small"]}
 _BY_ROWS = PT | {"datasets": [{"path": "text.jsonl", "subsample": 0.5, "subsample_by": "rows"}]}
+_SPOOLED = {"datasets": ["long.jsonl.gz", {"path": "array.json", "repeats": 1.5}, "table.parquet"]}
 # The recipe; who reads it; ranks; DataLoader workers; and the batches that each rank has had when it stops.
 CASES = {
     "plain_file": ({"datasets": ["long.jsonl"], "eval_size": 0.1}, "loop", 1, 0, 115),
@@ -42,6 +42,10 @@ CASES = {
     "tokenized_path": ({"datasets": ["chats.jsonl"], "tokenized_path": "saved"}, "loop", 1, 0, 31),
     "two_ranks": (_UNWEIGHTED, "loop", 2, 2, 75),
     "two_ranks_trainer": (_UNWEIGHTED, "trainer", 2, 2, 75),
+    # Since version 2.
+    "spooled_mix": (_SPOOLED | {"lanes": 3}, "loop", 1, 2, 61),
+    "token_batches": (_SPOOLED | {"lanes": 2, "max_length": 128, "batch_tokens": 300}, "trainer", 1, 0, 25),
+    "two_ranks_spooled": (_SPOOLED | {"lanes": 3, "packing": True, "max_length": 200}, "loop", 2, 0, 21),
 }
 
 
@@ -51,7 +55,8 @@ def data_of(name, tokenizers):
 
 
 def sample_of(name):
-    return json.loads((SAMPLES / f"{name}.json").read_text())
+    files = FORMATS.glob(f"v*/positions/{name}.json")
+    return next((json.loads(file.read_text()) for file in files), None)
 
 
 def resumed(name, tokenizers, data=None):
@@ -89,7 +94,8 @@ def record(name, tokenizers):
     if ranks > 1:
         torch.distributed.all_gather_object(by_rank, by_rank[0])
     if not _rank():
-        (SAMPLES / f"{name}.json").write_text(json.dumps({"position": position, "following": by_rank}) + "\n")
+        (folder := FORMATS / f"v{position['version']}" / "positions").mkdir(exist_ok=True)
+        (folder / f"{name}.json").write_text(json.dumps({"position": position, "following": by_rank}) + "\n")
         shutil.rmtree("out", ignore_errors=True)
 
 
@@ -129,6 +135,7 @@ if __name__ == "__main__":
     tokenizers = {key: AutoTokenizer.from_pretrained(name) for key, name in TOKENIZERS.items()}
     for name in (name for name, case in CASES.items() if case[2] == state.num_processes):
         if "--record" in sys.argv:
-            record(name, tokenizers)
+            if not sample_of(name):
+                record(name, tokenizers)
         else:
             Path(f"{name}-{_rank()}.json").write_text(json.dumps(resumed(name, tokenizers)))

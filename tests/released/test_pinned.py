@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import launch_two
+from tests.processes import fork_two
 from tests.released import positions
 from tests.released.inputs import FORMATS, digest, write_inputs
 from tests.released.results import RECIPES, digests_of
@@ -42,9 +42,9 @@ def test_a_stream_goes_on_from_a_released_position(tokenizers, name):
 
 
 def test_two_ranks_go_on_from_a_released_position():
-    launch_two("-m", "tests.released.positions")
+    fork_two(positions.__file__)
     results = [json.loads(file.read_text()) for file in sorted(Path().glob("two_ranks*.json"))]
-    assert len(results) == 4 and len({tuple(batches) for batches, _ in results}) > 1
+    assert len(results) == 6 and len({tuple(batches) for batches, _ in results}) > 1
     assert all(batches == expected for batches, expected in results)
 
 

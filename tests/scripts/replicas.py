@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs, ParallelismConfig
+from accelerate.data_loader import prepare_data_loader
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
-from tests.samples import arguments, tiny_llama
+from tests.samples import arguments, numbered, tiny_llama
 from tests.stream.steps import MIX, hardware, rows_of, steps_of
 from tuning_data import DataModule
 
@@ -42,6 +44,10 @@ def first_start(tokenizer):
     results["loop's last steps"] = [looped(accelerator, tokenizer, 2, 3, state) for _, state in loop[-4:-1]]
     results["loop's last steps, changed"] = looped(accelerator, tokenizer, 0, 2, loop[-4][1])
     results["own rank"] = looped(accelerator, tokenizer, 0, 3, rank=0, world_size=1)
+    indexed = DataModule({"datasets": [numbered(8)], "cache_dir": "cache"}, tokenizer)
+    given = {"rank": accelerator.process_index, "world_size": 2}
+    loaders = accelerator.prepare(indexed.train_dataloader(2), indexed.train_dataloader(2, **given))
+    results["indexed"] = [list(map(rows_of, accelerator.skip_first_batches(loader, 1))) for loader in loaders]
     # Accelerate refuses to build a mesh on CPUs, but uses one that it has.
     for name in ("tp", "cp"):
         results[name] = one_replica(tokenizer, init_device_mesh("cpu", (2,), mesh_dim_names=(name,)))
@@ -54,9 +60,17 @@ def one_replica(tokenizer, mesh):
         trainer.accelerator.state.device_mesh = mesh
         return trainer
 
+    def with_mesh_in_its_loader(**keys):
+        trainer = Trainer(**keys)
+        loader = DataLoader(trainer.train_dataset, 3, collate_fn=trainer.data_collator)
+        trainer.get_train_dataloader = lambda: prepare_data_loader(loader, torch_device_mesh=mesh)
+        return trainer
+
     keys = {"kinds": (with_mesh, TrainingArguments), "output_dir": "replica"}
     results = {"trainer": trained(tokenizer, (0, 3, 1), **keys)}
+    keys |= {"kinds": (with_mesh_in_its_loader, TrainingArguments), "save_strategy": "steps"}
     results["resumed"] = trained(tokenizer, (0, 3, 1), "replica/checkpoint-3", **keys)
+    results["resumed again"] = trained(tokenizer, (0, 3, 1), "replica/checkpoint-6", **keys)
     accelerator = Accelerator(cpu=True)
     accelerator.state.device_mesh = mesh
     return results | {"loop": looped(accelerator, tokenizer, 0, 3)}

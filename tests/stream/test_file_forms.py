@@ -14,6 +14,7 @@ from collections import Counter
 from itertools import islice
 from pathlib import Path
 
+import datasets
 import fsspec
 import numpy as np
 import pyarrow as pa
@@ -73,7 +74,7 @@ def stream(make, monkeypatch):
 
 @pytest.fixture
 def no_spool(monkeypatch):
-    monkeypatch.setattr("tuning_data.stream.prepare.SPOOL_BYTES", 0)
+    monkeypatch.setattr("tuning_data.stream.spool.SPOOL_BYTES", 0)
 
 
 def shares_by_tenth(data):
@@ -124,15 +125,49 @@ def test_rows_are_shuffled_over_the_whole_file_and_anew_each_epoch(stream, caplo
     assert not caplog.text
 
 
+def test_a_few_long_rows_in_a_mix_are_shuffled_too(stream):
+    Path("few.jsonl.gz").write_bytes(gzip.compress(as_lines(numbered(80, length=60, first=20_000))))
+    data = stream(datasets=[{"path": saved("jsonl"), "weight": 19}, {"path": "few.jsonl.gz", "weight": 1}])
+    order = [index for index in first_ids(data.train_dataset) if index >= 20_000]
+    assert len(order) > 70 and abs(np.corrcoef(order, range(len(order)))[0, 1]) < 0.4
+
+
+@pytest.mark.parametrize("other", ["escaped", "utf-16", "parquet.gz"])
+def test_how_text_is_written_does_not_set_the_pace(stream, no_spool, other):
+    def rows(word):
+        return [{"text": f"{word} 这是一句中文的话 {number}"} for number in range(600)]
+
+    def written(word, escapes=False):
+        return "".join(json.dumps(row, ensure_ascii=escapes) + "\n" for row in rows(word))
+
+    Path("a.jsonl").write_text(written("a"), "utf-8")
+    entry = {"path": "b.parquet.gz" if other == "parquet.gz" else "b.jsonl"}
+    if other == "parquet.gz":
+        Path(entry["path"]).write_bytes(gzip.compress(as_parquet(rows("b"))))
+    else:
+        entry["encoding"] = other if other == "utf-16" else "utf-8"
+        Path(entry["path"]).write_text(written("b", escapes=other == "escaped"), entry["encoding"])
+    served = np.array(first_ids(stream(datasets=["a.jsonl", entry], stage="pt", packing=False).train_dataset))
+    assert [np.mean(part == served[0]) for part in np.split(served, 6)] == pytest.approx([0.5] * 6, abs=0.06)
+
+
+def test_a_dataset_of_unknown_size_asks_for_weights(stream, caplog):
+    endless = datasets.Dataset.from_list(numbered(9)).to_iterable_dataset()
+    assert len(list(stream(datasets=[numbered(9), {"path": endless, "max_samples": 5}]).train_dataset)) == 14
+    assert not caplog.text
+    stream(datasets=[numbered(9), {"path": endless, "name": "b"}]).prepare()
+    assert "size of ['b'] is unknown" in caplog.text
+
+
 def test_a_file_that_fits_in_a_buffer_is_served_as_a_plain_one(make):
     orders = [first_ids(make(saved(form), streaming=True).train_dataset) for form in ("jsonl", "jsonl.gz", "json")]
     assert orders[0] == orders[1] == orders[2]
 
 
-@pytest.mark.parametrize("limit", [None, 20_000], ids=["remote", "too large"])
+@pytest.mark.parametrize("limit", [None, 9_000, 50_000], ids=["remote", "too large", "larger than it seems"])
 def test_a_file_that_cannot_be_spooled_gets_a_warning_with_the_remedy(stream, monkeypatch, tmp_path, caplog, limit):
     if limit:
-        monkeypatch.setattr("tuning_data.stream.prepare.SPOOL_BYTES", limit)
+        monkeypatch.setattr("tuning_data.stream.spool.SPOOL_BYTES", limit)
     order = first_ids(stream(saved("jsonl.gz", place="" if limit else f"memory://{tmp_path.name}/")).train_dataset)
     assert max(order[:100]) < 10_300
     assert "['10000'] stream in nearly the order of their files" in caplog.text and "`tokenized_path`" in caplog.text
@@ -141,6 +176,7 @@ def test_a_file_that_cannot_be_spooled_gets_a_warning_with_the_remedy(stream, mo
 def test_a_spool_resumes_can_be_pickled_and_goes_with_its_stream(stream, monkeypatch, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    (left := temporary / "tuning-data-spool-of-a-killed-job").write_text("rows")
     data = stream(path := saved("jsonl.gz"), lanes=2)
     assert first_ids(islice(pickle.loads(pickle.dumps(data.train_dataset)), 9)) == first_ids(
         islice(data.train_dataset, 9)
@@ -150,10 +186,10 @@ def test_a_spool_resumes_can_be_pickled_and_goes_with_its_stream(stream, monkeyp
     list(islice(batches, 11))
     resumed.load_state_dict(loader.state_dict())
     assert [each["input_ids"].tolist() for each in resumed] == [each["input_ids"].tolist() for each in batches]
-    assert len(list(temporary.glob("*/rows"))) == 2
+    assert len(list(temporary.glob("*spool*"))) == 2 and not left.exists()
     del resumed
     gc.collect()
-    assert len(list(temporary.glob("*/rows"))) == 1
+    assert len(list(temporary.glob("*spool*"))) == 1
 
 
 @pytest.mark.parametrize(("form", "place"), [("jsonl.gz", r"a\.jsonl\.gz:778"), ("json", r"a\.json:\d+.*row 778")])

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback, TrainingArguments
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from tests.released import positions
@@ -144,6 +144,31 @@ def test_a_trainers_steps_hold_the_same_rows_with_other_workers_and_batch_sizes(
     assert run("out/checkpoint-3", 0, 2, 3, save_strategy="steps", output_dir="second") == whole[3:]
     assert run("second/checkpoint-6", 3, 6, 1) == whole[6:]
     assert list(chain(*run("out/checkpoint-3", 0, 5, 1))) == list(chain(*whole[3:]))[:25]
+
+
+def test_reading_the_stream_while_a_trainer_does_leaves_its_position_alone(stream, llama2):
+    data = stream(UNEVEN, buffer_size=8)
+
+    class Curious(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            list(data.train_dataset.shuffle(seed=0, buffer_size=2).take(2))
+            (loader := data.train_dataloader(4)).set_epoch(1)
+            list(islice(loader, 9))
+
+    kinds = lambda callbacks, **keys: Trainer(callbacks=[*callbacks, Curious()], **keys), TrainingArguments
+    whole = steps_of(kinds, data, tiny_llama(llama2), max_steps=5, **hardware(0, 4, 1))
+    assert steps_of(kinds, data, tiny_llama(llama2), "out/checkpoint-3", max_steps=5, **hardware(0, 4, 1)) == whole[3:]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "batch_size", "served", "cause"),
+    [(3, 3, 6, "is 3, which does not divide"), (2, 2, 6, "batches have 2 rows"), (2, 3, 7, "middle of a lane's turn")],
+)
+def test_the_warning_of_shared_lanes_names_the_cause(stream, caplog, ranks, batch_size, served, cause):
+    data = stream(numbered(30))
+    state = data.train_dataloader(3).state_dict() | {"lanes": 2, "stride": 3, "served": served}
+    in_steps(loaders(data, ranks, batch_size, state), 1)
+    assert cause in caplog.text
 
 
 def test_the_noise_of_ul2_is_the_same_on_other_hardware(make, t5):

@@ -1,9 +1,12 @@
 """A refusal to resume names what differs, and an edit that cannot change the rows is no difference."""
 
+import copy
 import json
 import shutil
 from itertools import islice
+from pathlib import Path
 
+import fsspec
 import pytest
 
 from tests.samples import ROOT, chats, numbered, template, write_jsonl
@@ -41,16 +44,17 @@ def stopped(loader):
         {"max_length": 9, "a": {"max_length": 64}, "b": {"max_length": 64}},
         {"a": {"weight": 0.3, "repeats": 1}, "b": {"weight": 0.1, "subsample": 1, "subsample_by": "rows"}},
         {"a": {"path": ["./a/one.jsonl", "a/two.jsonl"], "name": "renamed"}, "b": {"file_type": "json"}},
+        {"b": {"delimiter": ";"}},
         {"a": {"path": "moved", "handlers": [dict(reversed(LONG_ENOUGH.items()))]}},
     ],
     ids=lambda edit: ", ".join(edit),
 )
-def test_a_harmless_edit_is_no_difference(loader, edit):
+def test_a_harmless_edit_is_no_difference(loader, caplog, edit):
     state, following = stopped(loader())
     shutil.copytree("a", "moved")
     resumed = loader(**edit)
     resumed.load_state_dict(state)
-    assert [batch["input_ids"].tolist() for batch in resumed] == following
+    assert [batch["input_ids"].tolist() for batch in resumed] == following and "Since the stream" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -94,6 +98,47 @@ def test_many_files_are_named_in_groups(stream):
     with pytest.raises(ConfigError, match=r"one of the files from many/100\.jsonl to many/103\.jsonl"):
         stream("many").train_dataloader(1).load_state_dict(state)
     assert len(json.dumps(state)) < 6000
+    write_jsonl("many/200.jsonl", numbered(1))
+    with pytest.raises(ConfigError, match="had 200 files and now has 201"):
+        stream("many").train_dataloader(1).load_state_dict(state)
+
+
+def test_a_file_is_known_by_its_end_too_and_a_remote_one_by_its_name(stream, tmp_path):
+    def loader(last, name):
+        write_jsonl("b.jsonl", [*numbered(1) * 4000, *numbered(1, first=last)])
+        with fsspec.open(remote := f"memory://{tmp_path.name}/{name}.jsonl", "w") as file:
+            file.write('{"input_ids": [5, 6]}')
+        return stream({"path": ["a.jsonl", "b.jsonl", remote]}).train_dataloader(1)
+
+    write_jsonl("a.jsonl", numbered(3))
+    state = loader(101, "c").state_dict()
+    for last, name, named in ((102, "c", "b"), (101, "d", "d")):
+        with pytest.raises(ConfigError, match=rf"{named}\.jsonl of dataset 'a'"):
+            loader(last, name).load_state_dict(state)
+
+
+def test_a_source_without_files_is_known_by_its_options(stream):
+    Path("rows.py").write_text("def rows():\n    yield {'input_ids': [5, 6]}\n")
+    entry = {"path": "rows.py", "trust_remote_code": True}
+    state = stream(entry).train_dataloader(1).state_dict()
+    with pytest.raises(ConfigError, match="`split` of dataset 'rows' was None and is now 'test'"):
+        stream(entry | {"split": "test"}).train_dataloader(1).load_state_dict(state)
+
+
+def test_what_may_well_be_harmless_gets_a_warning(stream, llama2, caplog):
+    def keep(row):
+        return row
+
+    def loader(handler, **keys):
+        return stream({"path": numbered(9), "handlers": [handler]}, **keys).train_dataloader(1)
+
+    state = loader(lambda row: row).state_dict()
+    loader(keep).load_state_dict(state)
+    assert not caplog.text
+    other = copy.deepcopy(llama2)
+    other.eos_token = other.bos_token
+    loader(lambda row: dict(row), tokenizer=other).load_state_dict(state)
+    assert "the tokenizer's `eos_token`; the code of the handlers of dataset 'rows'" in caplog.text
 
 
 def test_the_same_rows_in_other_parts_are_refused(stream, small_shards):
@@ -112,7 +157,7 @@ def test_another_tokenizer_is_refused(stream, gpt2):
 def test_another_saved_folder_is_refused(stream):
     state = stream(numbered(9), tokenized_path="one").train_dataloader(1).state_dict()
     with pytest.raises(ConfigError, match="the `tokenized_path` has changed"):
-        stream(numbered(8), tokenized_path="two").train_dataloader(1).load_state_dict(state)
+        stream(numbered(9, first=200), tokenized_path="two").train_dataloader(1).load_state_dict(state)
 
 
 def test_version_1_cannot_tell_what_differs(make):

@@ -54,6 +54,8 @@ def test_two_ranks_resume_on_one_and_on_three_and_share_batches_under_a_mesh(lla
         for own in (rank["tp"], rank["cp"]):
             assert loop_steps([own["loop"]]) == one_replica
             assert steps([own["trainer"]]) == one_replica[:8] and steps([own["resumed"]]) == one_replica[3:8]
+            assert steps([own["resumed again"]]) == one_replica[6:8]
+        assert rank["indexed"][0] == rank["indexed"][1] and len(rank["indexed"][0]) == 1
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import pytest
 
 from tests.released import positions
 from tests.released.inputs import write_inputs
-from tests.samples import chats, documents, first_ids, numbered
+from tests.samples import chats, documents, first_ids, numbered, write_jsonl
 from tuning_data import DataError
 
 TEXT = [{"input_ids": [number] * (5 + number % 23)} for number in range(100, 160)]
@@ -101,6 +101,15 @@ def test_repeats_of_rows_too_few_for_the_lanes(make):
     assert first_ids(dataset) == [100, 100]
     with pytest.raises(DataError, match="left empty"):
         list(make({"path": numbered(3, length=1), "repeats": 10**9}, streaming=True).train_dataset)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_lane_that_is_seldom_dealt_a_usable_row_still_gives_its_repeats(make, seed):
+    for name, length in (("a", 4), ("b", 1), ("c", 1)):
+        write_jsonl(f"files/{name}.jsonl", numbered(1, length))
+    assert len(list(make({"path": "files", "repeats": 10}, streaming=True, lanes=2, seed=seed).train_dataset)) == 10
+    with pytest.raises(DataError, match="Raise `repeats`"):
+        list(make({"path": numbered(1), "repeats": 1e-9}, streaming=True, seed=seed).train_dataset)
 
 
 def test_repeats_with_subsampling_count_no_row_twice(both):

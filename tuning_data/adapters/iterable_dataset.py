@@ -12,11 +12,13 @@ from datasets import IterableDataset
 from datasets.iterable_dataset import _BaseExamplesIterable
 
 from tuning_data.stream.lanes import Worker
+from tuning_data.stream.position import EDITION, refuse_unknown
 from tuning_data.stream.stream import Stream
 
 _SPLITTABLE = 720720  # any number of workers will do; this many is a multiple of the usual ones
 
-RowsOfWorker = Callable[[Worker], Iterator[dict[str, Any]]]
+# It is also given the edition that the dataset's own `state_dict` holds.
+RowsOfWorker = Callable[[Worker, int], Iterator[dict[str, Any]]]
 
 
 def as_iterable_dataset(rows: RowsOfWorker, *, splittable: bool = True) -> IterableDataset:
@@ -27,8 +29,17 @@ def one_pass_dataset(stream: Stream) -> IterableDataset:
     return as_iterable_dataset(partial(_one_pass, stream))
 
 
-def _one_pass(stream: Stream, worker: Worker) -> Iterator[dict[str, Any]]:
-    return stream.rows(worker, stream.start(), 1, endless=False, arrays=False)
+def shares_of(dataset: Any) -> int | None:
+    """Into how many shares `shard` has split this dataset. None unless it is ours, perhaps mapped or filtered."""
+    examples = getattr(dataset, "_ex_iterable", None)
+    while examples is not None and not isinstance(examples, _Examples):
+        examples = getattr(examples, "ex_iterable", None)
+    return examples and examples.worker.count
+
+
+def _one_pass(stream: Stream, worker: Worker, edition: int) -> Iterator[dict[str, Any]]:
+    batches = stream.batches(worker, stream.start(edition=edition), 1, endless=False, arrays=False)
+    return (row for batch in batches for row in batch.rows)
 
 
 class _Examples(_BaseExamplesIterable):
@@ -38,11 +49,13 @@ class _Examples(_BaseExamplesIterable):
 
     def __init__(self, rows: RowsOfWorker, worker: Worker, shards: int) -> None:
         super().__init__()
-        self._rows, self._worker, self._shards = rows, worker, shards
+        self._rows, self.worker, self._shards = rows, worker, shards
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        state: dict[str, Any] = self._state_dict or {"rows": 0}
-        for number, row in enumerate(self._rows(self._worker)):
+        state: dict[str, Any] = self._state_dict or {"rows": 0, "edition": None}
+        state["edition"] = state["edition"] or (1 if state["rows"] else EDITION)  # the first release stored none
+        refuse_unknown("edition", state["edition"], EDITION)
+        for number, row in enumerate(self._rows(self.worker, state["edition"])):
             if number >= state["rows"]:
                 state["rows"] += 1
                 yield number, row
@@ -54,7 +67,7 @@ class _Examples(_BaseExamplesIterable):
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_Examples":
         if self._shards == 1:
             return self
-        return _Examples(self._rows, self._worker.split(index, num_shards), self._shards)
+        return _Examples(self._rows, self.worker.split(index, num_shards), self._shards)
 
     def split_shard_indices_by_worker(self, num_shards: int, index: int, contiguous: bool = True) -> list[int]:
         return [index] if index < self._shards else []
@@ -65,8 +78,8 @@ class _Examples(_BaseExamplesIterable):
     def shuffle_data_sources(self, generator: np.random.Generator) -> "_Examples":
         """`set_epoch` and `shuffle` both come here, and give only a generator."""
         epoch = int(np.random.default_rng(generator.bit_generator.state["state"]["state"]).integers(2**30))
-        return _Examples(self._rows, self._worker._replace(epoch=self._worker.epoch ^ epoch), self._shards)
+        return _Examples(self._rows, self.worker._replace(epoch=self.worker.epoch ^ epoch), self._shards)
 
     def _init_state_dict(self) -> dict[str, Any]:
-        self._state_dict = {"rows": 0, "type": "tuning_data"}
+        self._state_dict = {"rows": 0, "edition": None, "type": "tuning_data"}
         return self._state_dict

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard
-from accelerate.utils import send_to_device
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 from tuning_data.adapters.distributed import Replica, current_device
@@ -40,7 +39,9 @@ def train_dataloader(serving: Serving, batch_size: int, replica: Replica | None,
         return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=serving.collator, **options)
     batches = BatchSampler(sampler, batch_size, options.pop("drop_last", False))
     own = BatchSamplerShard(batches, replica.count, replica.index) if replica.count > 1 else batches
-    return ReplicaLoader(DataLoader(dataset, batch_sampler=own, collate_fn=serving.collator, **options), sampler)
+    loader = DataLoaderShard(dataset, current_device(), batch_sampler=own, collate_fn=serving.collator, **options)
+    loader._is_accelerate_prepared = True  # or `accelerator.prepare` would split it again
+    return loader
 
 
 def given_replica(rank: int | None, world_size: int | None) -> Replica | None:
@@ -94,16 +95,3 @@ class EpochSampler(Sampler):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-
-
-class ReplicaLoader:
-    """One replica's batches, on its device. It is no `DataLoader`, which `accelerator.prepare` would split again."""
-
-    def __init__(self, loader: DataLoader, sampler: EpochSampler) -> None:
-        self._loader, self.dataset, self.set_epoch = loader, loader.dataset, sampler.set_epoch
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (send_to_device(batch, current_device()) for batch in self._loader)

@@ -26,7 +26,7 @@ class StreamLoader:
     """This replica's batches of one pass, on its device. It is split already, and `accelerator.prepare` passes it on.
 
     A replica that runs out before another gets batches that carry no loss. `accelerator.register_for_checkpointing`
-    saves and restores its position; every rank must take part in both.
+    saves and restores its position. Every rank must take part in iterating, saving and loading.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class StreamLoader:
 
     def state_dict(self) -> dict[str, Any]:
         for marks in self._from_all_replicas(self._position.marks):
-            self._position.note(marks)
+            self._position.note(marks.items())
         return self._position.to_json()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -70,10 +70,10 @@ class StreamLoader:
         may_get_ahead = turns.are_apart(replica.count, start, self._batch_size)
         batches = self._own_batches(replace(position, marks=dict(position.marks)), replica)
         own = next(batches, None)
-        while steps := [step for step in self._from_all_replicas(own and own.step) if step is not None]:
-            position.served = start + (min(steps) + 1) * slots_in_step
-            if own and (may_get_ahead or own.step == min(steps)):
-                position.note(own.marks)
+        while (step := self._earliest_step(own)) is not None:
+            position.served = start + (step + 1) * slots_in_step
+            if own is not None and (own.step == step or may_get_ahead):
+                position.note(own.marks.items())
                 yield send_to_device(own.batch, device)
                 own = next(batches, None)
             else:
@@ -88,9 +88,13 @@ class StreamLoader:
     def _from_all_replicas(self, value: Any) -> list[Any]:
         return from_all_ranks(value) if self._replica.count > 1 else [value]
 
+    def _earliest_step(self, own: "_StepBatch | None") -> int | None:
+        """Among the next batches of all replicas. None once none has any."""
+        steps = self._from_all_replicas(None if own is None else own.step)
+        return min((step for step in steps if step is not None), default=None)
+
     def _own_batches(self, start: Position, replica: Replica) -> Iterator["_StepBatch"]:
-        worker = Worker(replica.index, replica.count, start.epoch)
-        dataset = _StepBatches(self._stream, self._collator, start, worker, self._batch_size)
+        dataset = _StepBatches(self._stream, self._collator, start, replica, self._batch_size)
         options = {"generator": torch.Generator(), **self._options, "persistent_workers": False, "in_order": True}
         return filter(None, DataLoader(dataset, None, collate_fn=_unchanged, num_workers=self._workers, **options))
 
@@ -119,13 +123,13 @@ class _StepBatches(IterableDataset):
     stream: Stream
     collator: Collator
     start: Position
-    replica: Worker
+    replica: Replica
     batch_size: int
 
     def __iter__(self) -> Iterator[_StepBatch | None]:
         info = get_worker_info()
         index, workers = (info.id, info.num_workers) if info else (0, 1)
-        worker = self.replica.split(index, workers)
+        worker = Worker(*self.replica, self.start.epoch).split(index, workers)
         batches = self.stream.batches(worker, self.start, self.batch_size, endless=False, arrays=True)
         for step, batch in zip(count(index, workers), batches):
             yield _StepBatch(step, self.collator(batch.rows), batch.marks) if batch.rows else None

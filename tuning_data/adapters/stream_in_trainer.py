@@ -4,14 +4,15 @@ import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from transformers import TrainerCallback
 
-from tuning_data.adapters.distributed import from_all_ranks
-from tuning_data.adapters.iterable_dataset import as_iterable_dataset
+from tuning_data.adapters.distributed import from_all_ranks, own_replica
+from tuning_data.adapters.iterable_dataset import as_iterable_dataset, shares_of
 from tuning_data.adapters.parallelism import parallelism_of
 from tuning_data.adapters.settings import Settings
 from tuning_data.adapters.stock_trainers import trainer_of
@@ -47,8 +48,8 @@ def endless_dataset(
     is_split = not trainer_of(task, args).generates
     batch_size = args.train_batch_size if is_split else 1
     rows = _EndlessRows(stream, start, batch_size, not task.serves_text, adds_seq_lengths)
+    callbacks.append(StreamCallback(rows, resumes=args.ignore_data_skip is not True, seeks=is_split))
     if is_split:
-        callbacks.append(StreamCallback(rows, resumes=args.ignore_data_skip is not True))
         settings.set(args, "ignore_data_skip", args.ignore_data_skip or _SEEKS_INSTEAD, "the stream seeks instead")
     return as_iterable_dataset(rows, splittable=is_split)
 
@@ -68,9 +69,10 @@ class _EndlessRows:
     def __deepcopy__(self, memo: dict[int, Any]) -> "_EndlessRows":
         return self  # the callback must reach every copy of the dataset
 
-    def __call__(self, worker: Worker) -> Iterator[Row]:
+    def __call__(self, worker: Worker, _edition: int) -> Iterator[Row]:
         options = {"endless": True, "arrays": self.arrays, "adds_seq_lengths": self.adds_seq_lengths}
-        rows, first_rows = self.stream.rows(worker, self.start, self.batch_size, **options), self.first_rows
+        batches, first_rows = self.stream.batches(worker, self.start, self.batch_size, **options), self.first_rows
+        rows: Iterator[Row] = (row for batch in batches for row in batch.rows)
         if first_rows is not None:
             if worker in first_rows:
                 rows = islice(rows, 1, None)
@@ -81,42 +83,54 @@ class _EndlessRows:
 
 
 class StreamCallback(TrainerCallback):
-    """Keeps the position in `trainer_state.json`, so that it moves with the checkpoint."""
+    """Keeps the position in `trainer_state.json`, so that it moves with the checkpoint.
 
-    def __init__(self, rows: _EndlessRows, *, resumes: bool) -> None:
-        self._rows, self._resumes = rows, resumes
+    Unless the stream `seeks`, the trainer skips rows to resume. The position then stays at the start, for its rules.
+    """
+
+    def __init__(self, rows: _EndlessRows, *, resumes: bool, seeks: bool) -> None:
+        self._rows, self._resumes, self._seeks = rows, resumes, seeks
         self._beginning = self._position = rows.start
         self._stored: dict[str, Any] = {}
-        self._batches = self._replicas = 0  # that each replica has had since training began; and how many there are
+        self._replicas = 1
+        self._batches = 0  # that each replica has had since training began
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         rows, loader = self._rows, getattr(train_dataloader, "base_dataloader", train_dataloader)
-        rows.start, rows.first_rows = self._beginning, None
-        # After a resume, the state's batch size is the checkpoint's, and `auto_find_batch_size` leaves the arguments'.
-        rows.batch_size = getattr(loader, "batch_size", None) or args.train_batch_size
-        if state.global_step and self._resumes:
-            afresh = "Or set `ignore_data_skip: true` to read the stream from its start."
-            rows.start = resumed(rows.stream, state.stateful_callbacks.get(STATE_KEY), self._beginning, afresh)
-        elif state.global_step and args.process_index == 0:
-            logger.warning("The stream is read from its start again, as `ignore_data_skip` is true.")
-        self._position, self._batches, self._replicas = copy.deepcopy(rows.start), 0, 0
+        rows.start, rows.first_rows = self._start(args, state), None
+        if self._seeks:
+            # The loader knows best: after a resume the state's batch size is the checkpoint's. Ulysses' one hides both.
+            rows.batch_size = getattr(loader, "batch_size", None) or args.train_batch_size
+            self._replicas = shares_of(getattr(loader, "dataset", None)) or own_replica().count
+            rows.start.settle(self._replicas * max(args.dataloader_num_workers, 1), rows.batch_size)
+            # Starting to iterate draws a seed. From the global generator, it would shift dropout after a resume.
+            loader.generator = torch.Generator().manual_seed(args.seed)
+        else:
+            rows.start.settle(workers=1, batch_size=1)
+        self._position, self._batches = copy.deepcopy(rows.start), 0
         self._stored = state.stateful_callbacks[STATE_KEY] = self._position.to_json()
         rows.stream.progress.clear()
-        # Starting to iterate draws a seed. From the global generator, it would shift dropout after a resume.
-        loader.generator = torch.Generator().manual_seed(args.seed)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        rows, position, is_first = self._rows, self._position, not self._batches
-        if is_first:  # the workers have told by now how the stream was split
-            workers = rows.stream.progress.workers()
-            self._replicas = workers // max(args.dataloader_num_workers, 1)
-            position.settle(workers, rows.batch_size)
+        if not self._seeks:
+            return
+        rows, position = self._rows, self._position
         self._batches += args.gradient_accumulation_steps
         loaded = self._batches // parallelism_of(args).sp_size  # Ulysses runs a group's batches one after another
         self._stored["served"] = position.served = rows.start.served + loaded * self._replicas * rows.batch_size
         may_save = control.should_save or control.should_evaluate or control.should_training_stop
-        if may_save or is_first or state.global_step % _UPDATE_EVERY_STEPS == 0:
-            turns = position.turns(self._replicas, rows.batch_size)
-            for marks in from_all_ranks(rows.stream.progress.marks(turns, position.served)):
-                position.note(marks)
+        if may_save or state.global_step % _UPDATE_EVERY_STEPS == 0:
+            own = list(rows.stream.progress.marks(position, position.turns(self._replicas, rows.batch_size)))
+            position.note(chain.from_iterable(from_all_ranks(own)))
             self._stored.update(position.to_json())
+
+    def _start(self, args: Any, state: Any) -> Position:
+        stream, saved = self._rows.stream, state.stateful_callbacks.get(STATE_KEY)
+        if state.global_step and self._resumes:
+            if saved is None and not self._seeks:  # the first release stored none
+                return replace(stream.start(edition=1), lanes=1)
+            afresh = "Or set `ignore_data_skip: true` to read the stream from its start."
+            return resumed(stream, saved, self._beginning, afresh)
+        if state.global_step and args.process_index == 0:
+            logger.warning("The stream is read from its start again, as `ignore_data_skip` is true.")
+        return self._beginning.start_of(0)

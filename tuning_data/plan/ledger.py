@@ -6,7 +6,7 @@ import numpy as np
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
-from tuning_data.report import DatasetReport, bounded
+from tuning_data.report import NOT_DRAWN, DatasetReport, bounded
 from tuning_data.store.block import RowFlag
 from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged
@@ -132,4 +132,5 @@ def nothing_left(name: str, report: DatasetReport) -> DataError:
     if not reasons:
         return DataError(f"Dataset {name!r} is empty: it has no rows. Check its `path`.")
     remedy = "Raise `max_length`" if "max_length" in reasons else "Check its rows, handlers and `train_on`"
+    remedy = "Raise `repeats`" if NOT_DRAWN in report.dropped else remedy
     return DataError(f"Dataset {name!r} is left empty: all rows were dropped ({reasons}). {remedy}.")

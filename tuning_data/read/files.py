@@ -51,6 +51,7 @@ class File:
     url: str
     storage_options: dict[str, Any] = field(default_factory=dict)
     shown_as: str | None = None  # where `url` is a place on this machine that the recipe does not name
+    rows: int | None = field(default=None, compare=False)  # once a reader has come across their count
     _lines_before: dict[int, int] = field(default_factory=lambda: {0: 0})
 
     @cached_property

@@ -42,6 +42,7 @@ def batches_of_copy(file: File, rows: int) -> Iterator[pa.RecordBatch]:
     """Of a file that can only be read from its start."""
     with file.open() as stream, seekable_copy(stream) as copy:
         reader = pq.ParquetFile(copy, buffer_size=_LOCAL_BUFFER_BYTES, pre_buffer=False)
+        file.rows = reader.metadata.num_rows
         yield from reader.iter_batches(rows, use_threads=False)
 
 

@@ -65,7 +65,11 @@ class Source:
     @property
     def is_local(self) -> bool:
         """Whether all its rows are on this machine. Those of an iterable may come from anywhere."""
-        return all(item.is_local if isinstance(item, File) else hasattr(item, "__len__") for item in self.items)
+        return self.has_a_size and all(file.is_local for file in self.files)
+
+    @property
+    def has_a_size(self) -> bool:
+        return all(isinstance(item, File) or hasattr(item, "__len__") for item in self.items)
 
     def parts(self) -> list[Part]:
         return [part for item in self.items for part in self.parts_of(item)]
@@ -142,8 +146,8 @@ def _under_home(file: File) -> File:
     return replace(file, shown_as=str("~" / Path(file.url).relative_to(Path.home())))
 
 
-def idle_source_options(config: DatasetConfig) -> list[str]:
-    """A warning for each option that has no effect on this source, as far as the names in its `path` tell."""
+def idle_source_options(config: DatasetConfig) -> dict[str, str]:
+    """The keys that are set and have no effect on this source, as far as the names in its `path` tell, and why."""
     types = {config.file_type or FILE_TYPES.get(File(path).suffix) for path in config.paths}
     reasons = {
         key: f"as it is for {kind} files"
@@ -156,9 +160,7 @@ def idle_source_options(config: DatasetConfig) -> list[str]:
             choices = ("subset", "data_dir") if config.split == "train" else ("subset", "data_dir", "split")
             reasons |= dict.fromkeys(choices, "as its `path` names the files themselves")
     changed = config.changed_keys()
-    return [
-        f"`{key}` has no effect on dataset {config.name!r}, {why}." for key, why in reasons.items() if key in changed
-    ]
+    return {key: why for key, why in reasons.items() if key in changed}
 
 
 def is_remote(path: str, config: DatasetConfig) -> bool:

@@ -38,6 +38,8 @@ _OPEN_PARTS = 8
 _MAX_CHUNK_ROWS = 2048
 _PARTS_PER_GROUP = 64  # lanes read different parts only where each gets so many that their shares are about equal
 
+_EMPTY_CYCLES = 64
+
 
 @dataclass
 class StreamedDataset:
@@ -129,8 +131,7 @@ class DatasetReader:
             self.chunk = self._read_chunk(is_new=True)
             state.used = 0 if self.chunk else None
             if not self.chunk:
-                cycles_done = self._cursor.cycle % self._selector.cycles + 1
-                if cycles_done == self._selector.cycles or (not state.has_rows and cycles_done >= self._lane.count):
+                if not self._has_another_cycle():
                     return False
                 self._start_cycle(self._cursor.cycle + 1)
         return True
@@ -153,9 +154,15 @@ class DatasetReader:
         if report.rows_kept == report.rows_held_out and times >= self._lane.count:
             raise nothing_left(str(self.config.name), report)
 
+    def _has_another_cycle(self) -> bool:
+        """For `repeats`. A lane that has had no row in very many cycles gives up, as the dataset must be empty."""
+        done = self._cursor.cycle % self._selector.cycles + 1
+        return done < self._selector.cycles and (self.state.has_rows or done < _EMPTY_CYCLES * self._lane.count)
+
     def _start_cycle(self, cycle: int) -> None:
-        """The deal starts one lane further on each time."""
-        self._cursor = Cursor(cycle, dealt=sum(divmod(cycle, self._selector.cycles)))
+        """The deal starts one lane further on with each repeat, and each time that the dataset starts over."""
+        times_over, repeat = divmod(cycle, self._selector.cycles)
+        self._cursor = Cursor(cycle, dealt=times_over + repeat)
         self.state.cursor = copy.deepcopy(self._cursor)
         self._order = self._part_order()
 

@@ -1,8 +1,7 @@
-"""What a stream learns of a dataset before reading it in earnest: its parts, its size, and whether it will shuffle."""
+"""What a stream learns of its datasets before reading them in earnest: their parts, their forms and their sizes."""
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Literal
@@ -16,7 +15,7 @@ from tuning_data.read.shards import Part, Shard, reading
 from tuning_data.read.sources import Source
 from tuning_data.read.tables import ArrowBatch
 from tuning_data.report import DatasetReport
-from tuning_data.stream.spool import spooled
+from tuning_data.stream.spool import Spool
 
 # What a dataset's size is measured in. Bytes are those of its shards, and so not compressed.
 SizeUnit = Literal["rows", "bytes"]
@@ -26,31 +25,27 @@ _FEW_PARTS = 16
 _SHARDS_OF_A_SHORT_FILE = 2
 
 
-@dataclass
 class FirstLook:
-    """One training dataset. `spool` holds the same rows as `parts`, if it needs one and can have it."""
+    """One training dataset, as its first shard shows it. The shard itself is not kept, as there may be hundreds."""
 
-    config: DatasetConfig
-    source: Source
-    source_parts: list[Part]
-    first_shard: Shard
-    stored_sizes: list[int]  # of each item of the source
-    spool: list[Part] | None = None
-    stays_in_order: bool = False
-
-    @classmethod
-    def at(cls, config: DatasetConfig, *, shuffled_rows: float, spool_bytes: int) -> "FirstLook":
-        """A dataset of at most `shuffled_rows` fits in a buffer, and so is shuffled in any case."""
-        source = Source.find(config, download=False)
-        with source.keeping_downloads():
-            parts = source.parts()
-            first_shard = next((shard for part in parts for shard in part.shards()), None)
-        if first_shard is None:
+    def __init__(self, config: DatasetConfig) -> None:
+        self.config, self.source = config, Source.find(config, download=False)
+        with self.source.keeping_downloads():
+            self.source_parts = self.source.parts()
+            shard = next(_shards_of(self.source_parts), None)
+        if shard is None:
             raise nothing_left(str(config.name), DatasetReport())
-        look = cls(config, source, parts, first_shard, source.stored_sizes(first_shard))
-        if look._is_read_in_order():
-            look._spool(shuffled_rows, spool_bytes)
-        return look
+        self.first_digest, self.stored_sizes = shard.digest(), self.source.stored_sizes(shard)
+        self.spool: list[Part] | None = None  # the same rows as `parts`
+        self.stays_in_order = False
+        self._codec, self._shard_rows = shard.codec, max(len(shard.rows), 1)
+        self._row_bytes = max(len(shard.payload) / self._shard_rows, 1)
+        self._first_part_goes_on = len(shard.payload) >= shards.SHARD_BYTES and not shard.seek
+        self._is_escaped = shard.payload.count(b"\\u") * len("\\u0000") > len(shard.payload) / 4
+        self._recoding = 1.0  # the bytes in a shard, which are UTF-8, for each byte of the file's own encoding
+        if config.encoding != "utf-8":
+            text = shard.payload.decode(errors="ignore")
+            self._recoding = (len(text.encode()) + 1) / (len(text.encode(config.encoding, "replace")) + 1)
 
     @property
     def parts(self) -> list[Part]:
@@ -59,74 +54,99 @@ class FirstLook:
         return self.source_parts
 
     @property
-    def plain_form(self) -> str | None:
-        """How its rows are written, if its stored size is a fair measure of its tokens beside others of that form."""
-        config, codec = self.config, self.first_shard.codec
+    def form(self) -> object:
+        """Datasets of one form take about the same bytes for a token. None where the bytes say nothing of that."""
+        config = self.config
         is_resized = config.max_samples or (config.subsample or 1) != 1 or (config.repeats or 1) != 1
-        is_packed = isinstance(codec, ArrowBatch) or any(file.compression for file in self.source.files)
-        return None if is_resized or is_packed or self.spool else codec.stored_name
+        is_packed = isinstance(self._codec, ArrowBatch) or any(file.compression for file in self.source.files)
+        if is_resized or is_packed or self.spool:
+            return None
+        return self._codec.stored_name, config.encoding, self._is_escaped, bool(self.source.prefixes)
 
     def size(self) -> tuple[float, SizeUnit]:
         """Of one reading. Rows are counted where that is cheap. The unit is the same on every machine."""
-        if rows := _known_rows(self.spool or self.source_parts):
-            return min(rows, self.config.max_samples or rows), "rows"
+        if self.spool or self._known_rows():
+            return _rows_in(self.spool or []) or self._rows(), "rows"
         ratio = 1.0
         if compressed := [file for file in self.source.files if file.compression]:
             largest = max(compressed, key=lambda file: file.size())
             with reading(largest.name):
                 ratio = largest.compression_ratio()
         elif self.source.is_local and sum(self.stored_sizes) <= _SHARDS_OF_A_SHORT_FILE * shards.SHARD_BYTES:
-            return max(sum(len(shard.rows) for shard in self._shards()), 1), "rows"
-        return (self._rows(ratio), "rows") if self.config.max_samples else (sum(self._sizes(ratio)), "bytes")
+            return max(sum(len(shard.rows) for shard in _shards_of(self.parts)), 1), "rows"
+        return (self._rows(ratio), "rows") if self.config.max_samples else (sum(self._unpacked(ratio)), "bytes")
 
-    def _shards(self) -> Iterator[Shard]:
-        return chain.from_iterable(part.shards() for part in self.parts)
+    @property
+    def rough_bytes(self) -> float:
+        """Every machine agrees on this estimate, so it may decide the order of rows."""
+        return self._rows() * self._row_bytes
 
-    def _is_read_in_order(self) -> bool:
-        """Whether a few parts hold most of it, where a plain file would have many."""
-        if self.config.max_samples:
-            return True
-        parts, sizes = Counter(part.source for part in self.source_parts), self._sizes(USUAL_COMPRESSION)
-        total, is_array = sum(sizes), isinstance(self.first_shard.codec, JsonValues)
+    def shuffle_if_needed(self, spool: Spool, buffer_size: int, datasets: int) -> None:
+        """Give it a spool if it has few parts where a plain file would have many, and no buffer will hold it all."""
+        if not (self.config.max_samples or self._has_a_long_part()):
+            return
+
+        def needs_it(rows: float) -> bool:  # a mix may spread even a few rows over all its buffers
+            return rows > buffer_size / datasets or (datasets > 1 and rows * self._row_bytes > shards.SHARD_BYTES)
+
+        if not self.source.is_local or self.rough_bytes > spool.room:
+            self.stays_in_order = needs_it(self._rows())
+        elif (parts := spool.add(_shards_of(self.parts), self.source.files)) is None:
+            self.stays_in_order = True
+        elif needs_it(_rows_in(parts)):
+            self.spool = parts
+
+    def _has_a_long_part(self) -> bool:
+        """Whether some part that can be read only from its start holds a good share of the dataset."""
+        parts, sizes = Counter(part.source for part in self.source_parts), self._unpacked(USUAL_COMPRESSION)
+        is_slow_form, total = self._first_part_goes_on or isinstance(self._codec, JsonValues), sum(sizes)
         for item, size in zip(self.source.items, sizes):
             if isinstance(item, File) and parts[item.name]:
                 part_size = size / parts[item.name]
                 is_long = part_size > _SHARDS_OF_A_SHORT_FILE * shards.SHARD_BYTES
-                if part_size * _FEW_PARTS >= total and (is_long or is_array or item.compression):
+                if part_size * _FEW_PARTS >= total and (is_long or is_slow_form or item.compression):
                     return True
         return False
 
-    def _spool(self, shuffled_rows: float, limit: int) -> None:
-        """The estimates here are rough ones that every machine agrees on, as they decide the order of rows."""
-        rows, parts = self._rows(USUAL_COMPRESSION), None
-        if self.source.is_local and rows * self._row_bytes <= limit:
-            parts = spooled(self._shards(), self.source.files, limit)
-        if parts is None:
-            self.stays_in_order = rows > shuffled_rows
-        elif (_known_rows(parts) or 0) > shuffled_rows:
-            self.spool = parts
+    def _unpacked(self, ratio: float) -> list[float]:
+        """The bytes of each item of the source, if the compressed ones have this ratio."""
+        ratios = (ratio if isinstance(item, File) and item.compression else 1 for item in self.source.items)
+        return [size * own * self._recoding for size, own in zip(self.stored_sizes, ratios)]
 
-    @property
-    def _row_bytes(self) -> float:
-        return len(self.first_shard.payload) / max(len(self.first_shard.rows), 1)
+    def _known_rows(self) -> float:
+        """0 unless every part tells, or else the first file, which the others are then taken to be like."""
+        first = self.source.items[0]
+        if isinstance(first, File) and first.rows:
+            return first.rows * sum(self.stored_sizes) / self.stored_sizes[0]
+        return _rows_in(self.source_parts)
 
-    def _sizes(self, compression: float) -> list[float]:
-        ratios = (compression if getattr(item, "compression", None) else 1 for item in self.source.items)
-        return [size * ratio for size, ratio in zip(self.stored_sizes, ratios)]
-
-    def _rows(self, compression: float) -> float:
-        estimate = max(sum(self._sizes(compression)) / max(self._row_bytes, 1), len(self.first_shard.rows), 1)
-        rows = _known_rows(self.source_parts) or estimate
+    def _rows(self, ratio: float = USUAL_COMPRESSION) -> float:
+        if self.config.max_samples and not self.source.has_a_size:
+            return self.config.max_samples
+        rows = self._known_rows() or max(sum(self._unpacked(ratio)) / self._row_bytes, self._shard_rows)
         return min(rows, self.config.max_samples or rows)
 
 
-def _known_rows(parts: list[Part]) -> int | None:
-    return None if any(part.rows is None for part in parts) else sum(part.rows or 0 for part in parts)
+def first_looks(entries: list[DatasetConfig], buffer_size: int) -> list[FirstLook]:
+    """The smallest datasets get the spool first, so that it serves as many as it can."""
+    looks, spool = list(map(FirstLook, entries)), Spool()
+    for look in sorted(looks, key=lambda look: look.rough_bytes):
+        look.shuffle_if_needed(spool, buffer_size, len(looks))
+    return looks
+
+
+def _rows_in(parts: list[Part]) -> int:
+    """0 unless all of them tell."""
+    return 0 if any(part.rows is None for part in parts) else sum(part.rows or 0 for part in parts)
+
+
+def _shards_of(parts: list[Part]) -> Iterator[Shard]:
+    return chain.from_iterable(part.shards() for part in parts)
 
 
 def _first_rows(parts: list[Part], count: int) -> Iterator[Shard]:
     """It holds no shard itself, since the worker's budget covers only those that its readers hold."""
-    remaining = chain.from_iterable(part.shards() for part in parts)
+    remaining = _shards_of(parts)
 
     def next_shard() -> Shard | None:
         nonlocal count

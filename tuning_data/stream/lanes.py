@@ -72,6 +72,6 @@ class Turns(NamedTuple):
 
     def are_apart(self, workers: int, start: int, batch_size: int) -> bool:
         """Whether no lane is needed by two of so many workers."""
-        share = gcd(workers * batch_size, self.lanes * self.stride)
-        is_aligned = batch_size % self.stride == start % self.stride == 0
-        return workers == 1 or (is_aligned and share == workers * batch_size)
+        slots = workers * batch_size  # in one batch of each
+        has_whole_turns = start % self.stride == 0 and batch_size % self.stride == 0
+        return workers == 1 or (has_whole_turns and (self.lanes * self.stride) % slots == 0)

@@ -1,5 +1,6 @@
 """How far a stream has been served, as a checkpoint stores it. It says nothing of the hardware that served it."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -67,9 +68,9 @@ class Position(msgspec.Struct):
         self.lanes, self.stride = turns = self.turns(workers, batch_size)
         return turns
 
-    def note(self, marks: dict[int, Mark]) -> None:
+    def note(self, marks: Iterable[tuple[int, Mark]]) -> None:
         """Several workers may run one lane, and the one that is furthest counts."""
-        for lane, mark in marks.items():
+        for lane, mark in marks:
             self.marks[lane] = max(mark, self.marks.get(lane, mark), key=lambda each: (each.rows, each.buffer.rows))
 
     def start_of(self, epoch: int) -> "Position":

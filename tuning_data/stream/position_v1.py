@@ -51,7 +51,7 @@ class Version1:
     @classmethod
     def of_stream(cls, pipeline: Pipeline, looks: list[FirstLook]) -> "Version1":
         sizes = [sum(look.stored_sizes) for look in looks]
-        contents = [digest(size, len(look.source_parts), look.first_shard.digest()) for size, look in zip(sizes, looks)]
+        contents = [digest(size, len(look.source_parts), look.first_digest) for size, look in zip(sizes, looks)]
         arguments = [[handler.arguments for handler in pipeline.handlers_of(entry)] for entry in pipeline.training]
         templates = [pipeline.template_of(entry) for entry in pipeline.training]
         probe = pipeline.texts.reference.ids([PROBE]).values.tolist()
@@ -72,7 +72,7 @@ class Version1:
                 "The stream was saved with another tokenizer or chat template, or other arguments to its handlers. "
                 f"Resume with the same. {afresh}"
             )
-        replicas, batch_size = _replicas(old), old.layout.batch_size
+        replicas, batch_size = _count_replicas(old), old.layout.batch_size
         if (lanes := replicas * max(old.layout.workers, 1)) > MAX_LANES:
             raise unusable(f"it has {lanes} lanes", afresh)
         marks = {index: Mark(lane.mark, lane.rows) for index, lane in old.lanes.items()}
@@ -83,9 +83,13 @@ class Version1:
         return replace(start, rules=rules, lanes=lanes, stride=batch_size, epoch=old.epoch, served=served, marks=marks)
 
 
-def _replicas(old: _Position) -> int:
-    """`ranks` counted every process, though a trainer gives the ranks of one replica the same lanes."""
+def _count_replicas(old: _Position) -> int:
+    """`ranks` counted every process, though a trainer gives the ranks of one replica the same lanes.
+
+    The stored lanes tell, if all of them are there. Then their rows add up to the batches.
+    """
     workers, rows = max(old.layout.workers, 1), sum(lane.rows for lane in old.lanes.values())
     replicas, rest = divmod(len(old.lanes), workers)
-    has_every_lane = old.batches >= workers and not rest and rows == replicas * old.batches * old.layout.batch_size > 0
-    return replicas if has_every_lane else old.layout.ranks
+    if not replicas or rest or old.batches < workers:
+        return old.layout.ranks
+    return replicas if rows == replicas * old.batches * old.layout.batch_size else old.layout.ranks

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.errors import DataError, show
@@ -19,10 +18,9 @@ from tuning_data.report import Report
 from tuning_data.stream import fingerprint
 from tuning_data.stream.buffers import LiveBuffers, SavedBuffers
 from tuning_data.stream.dataset_reader import StreamedDataset
-from tuning_data.stream.first_look import FirstLook, SizeUnit
+from tuning_data.stream.first_look import FirstLook, SizeUnit, first_looks
 from tuning_data.stream.position import POSITION_VERSION, Position, Rules
 from tuning_data.stream.position_v1 import Version1
-from tuning_data.stream.spool import SPOOL_BYTES
 from tuning_data.stream.stream import Stream
 
 logger = logging.getLogger(__name__)
@@ -33,7 +31,8 @@ def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
     if config.tokenized_path:
         return _of_saved_rows(pipeline)
     # First, so that a file which changes while rows are held out of it is refused.
-    looks = _first_looks(pipeline)
+    looks = first_looks(pipeline.training, config.buffer_size)
+    _warn_of_poor_order(config, looks)
     evaluation, held_out = stream_evaluation(pipeline)
     mix, units = _mix(config, looks)
     datasets = [
@@ -69,24 +68,27 @@ def report_so_far(pipeline: Pipeline, data: Prepared[Stream]) -> Report:
 def _of_saved_rows(pipeline: Pipeline) -> Prepared[Stream]:
     config, saved = pipeline.config, prepare_indexed(pipeline)
     lengths = saved.train.lengths.astype("<i8").tobytes()
-    beginning = Position(POSITION_VERSION, fingerprint.of_saved_rows(config, lengths), Rules(), config.lanes)
+    beginning = Position(POSITION_VERSION, fingerprint.of_saved_rows(config, saved.train), Rules(), config.lanes)
     buffers, version_1 = SavedBuffers(saved.train, config.seed), Version1(digest(config.seed, lengths))
     return saved.with_train(Stream(buffers, pipeline.task.has_noise, beginning, version_1))
 
 
-def _first_looks(pipeline: Pipeline) -> list[FirstLook]:
-    count = len(pipeline.training)
-    shares: dict[str, Any] = {"shuffled_rows": pipeline.config.buffer_size / count, "spool_bytes": SPOOL_BYTES // count}
-    looks = [FirstLook.at(entry, **shares) for entry in pipeline.training]
+def _warn_of_poor_order(config: DataConfig, looks: list[FirstLook]) -> None:
     if (names := [look.config.name for look in looks if look.stays_in_order]) and is_main_process():
         logger.warning(
             "The rows of %s stream in nearly the order of their files, the same in every epoch: only those in one "
             "buffer are shuffled. They can be read only from their start, and are remote or too many to copy. Save "
-            "them as uncompressed JSON Lines or as many small files, with `subsample` in place of `max_samples`. "
-            "Or set `tokenized_path`, which shuffles all rows.",
+            "them on this machine as uncompressed JSON Lines or as many small files, and use `subsample` in place "
+            "of any `max_samples`. Or set `tokenized_path`, which shuffles all rows.",
             show(names),
         )
-    return looks
+    unsized = [look.config.name for look in looks if not (look.source.has_a_size or look.config.max_samples)]
+    if unsized and len(looks) > 1 and not config.interleaves and is_main_process():
+        logger.warning(
+            "The size of %s is unknown, so their rows will not be spread evenly over the pass. Give each dataset a "
+            "`weight`.",
+            show(unsized),
+        )
 
 
 def _mix(config: DataConfig, looks: list[FirstLook]) -> tuple[Mix, Sequence[SizeUnit | None]]:
@@ -94,7 +96,7 @@ def _mix(config: DataConfig, looks: list[FirstLook]) -> tuple[Mix, Sequence[Size
 
     Also gives each dataset's `size_unit`, unless its cost is in tokens or as the recipe says.
     """
-    no_units, forms = [None] * len(looks), {look.plain_form for look in looks}
+    no_units, forms = [None] * len(looks), {look.form for look in looks}
     if config.interleaves:
         return Mix([look.config.weight or 1.0 for look in looks], config.mix_by, config.stop), no_units
     mix = Mix([sum(look.stored_sizes) for look in looks], "tokens", "all_exhausted_without_replacement")

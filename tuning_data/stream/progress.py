@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from tuning_data.hashing import digest
 from tuning_data.report import DatasetReport
 from tuning_data.store.disk import TemporaryFolder
 from tuning_data.stream.buffers import Counts
 from tuning_data.stream.lanes import Lane, Turns, Worker
-from tuning_data.stream.position import BufferStart, Mark
+from tuning_data.stream.position import BufferStart, Mark, Position, Rules
 
 
 class _Entry(msgspec.Struct):
@@ -20,12 +21,13 @@ class _Entry(msgspec.Struct):
 
 
 class _Name(NamedTuple):
-    """Of a file: who runs which lane."""
+    """Of a file: which worker runs which lane, and in which `order`."""
 
     worker: int
     workers: int
     lane: int
     lanes: int
+    order: int
 
 
 class ProgressFiles:
@@ -40,31 +42,26 @@ class ProgressFiles:
             self._file(name).unlink(missing_ok=True)
 
     def write(
-        self, worker: Worker, lane: Lane, buffer: BufferStart, counts: dict[str, Counts], *, is_first: bool
+        self, worker: Worker, lane: Lane, rules: Rules, start: BufferStart, counts: dict[str, Counts], *, is_first: bool
     ) -> None:
         self._folder.mkdir(exist_ok=True)
-        name = _Name(worker.index, worker.count, lane.index, lane.count)
+        name = _Name(worker.index, worker.count, lane.index, lane.count, _order(rules, lane.count, lane.epoch))
         with self._file(name).open("wb" if is_first else "ab") as file:
-            file.write(msgspec.json.encode(_Entry(buffer, counts)) + b"\n")
+            file.write(msgspec.json.encode(_Entry(start, counts)) + b"\n")
 
-    def workers(self) -> int:
-        """Among how many the stream has been split, on all replicas."""
-        return max((name.workers for name in self._names()), default=1)
-
-    def marks(self, turns: Turns, served: int) -> dict[int, Mark]:
-        """For the lanes that run here, the latest buffers from which they can go on once so many slots are served."""
-        found: list[tuple[int, Mark]] = []
+    def marks(self, position: Position, turns: Turns) -> Iterator[tuple[int, Mark]]:
+        """For each lane that runs here, the latest buffer from which it can go on at this position."""
+        order = _order(position.rules, turns.lanes, position.epoch)
         for name in self._names():
-            rows = turns.rows_before(served, name.lane)
+            rows = turns.rows_before(position.served, name.lane)
             buffers = (entry.buffer for entry in self._latest_first(name) if entry.buffer.rows <= rows)
-            if name.lanes == turns.lanes and (buffer := next(buffers, None)):
-                found.append((name.lane, Mark(buffer, rows)))
-        return dict(sorted(found, key=lambda each: each[1].buffer.rows))
+            if name.order == order and (buffer := next(buffers, None)):
+                yield name.lane, Mark(buffer, rows)
 
     def counts(self) -> tuple[dict[str, DatasetReport], Counter[str]]:
         """Each dataset's report and training rows, summed over the lanes of the latest way of splitting the stream."""
         names = sorted(self._names(), key=lambda name: self._file(name).stat().st_mtime_ns)
-        names = sorted(name for name in names if (name.workers, name.lanes) == (names[-1].workers, names[-1].lanes))
+        names = sorted(name for name in names if (name.workers, name.order) == (names[-1].workers, names[-1].order))
         latest = [(name.lane, entry) for name in names if (entry := next(self._latest_first(name), None))]
         reports: dict[str, DatasetReport] = {}
         rows: Counter[str] = Counter()
@@ -83,3 +80,8 @@ class ProgressFiles:
     def _latest_first(self, name: _Name) -> Iterator[_Entry]:
         whole_lines = self._file(name).read_bytes().split(b"\n")[:-1]
         return (msgspec.json.decode(line, type=_Entry) for line in reversed(whole_lines))
+
+
+def _order(rules: Rules, lanes: int, epoch: int) -> int:
+    """A number for all that decides a lane's buffers. The same stream may be read in another order meanwhile."""
+    return int(digest(rules, lanes, epoch)[:12], 16)

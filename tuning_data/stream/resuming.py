@@ -24,7 +24,7 @@ def resumed(stream: Stream, saved: Any, start: Position, afresh: str) -> Positio
     refuse_unknown("version", version := decoded(saved, _Versioned, afresh).version, POSITION_VERSION)
     position = stream.version_1.upgraded(saved, start, afresh) if version == 1 else decoded(saved, Position, afresh)
     refuse_unknown("edition", position.rules.edition, EDITION)
-    if differences := list(position.fingerprint.differences(start.fingerprint))[:_DIFFERENCES_SHOWN]:
+    if differences := position.fingerprint.differences(start.fingerprint)[:_DIFFERENCES_SHOWN]:
         raise ConfigError(
             f"The stream was saved with other `data` options or files: {'; '.join(differences)}. "
             f"Resume with the same. {afresh}"
@@ -36,6 +36,12 @@ def resumed(stream: Stream, saved: Any, start: Position, afresh: str) -> Positio
         raise ConfigError(
             "The stream was saved with each batch of `batch_tokens` as one long line. Padded, as they are here, those "
             f"batches would far exceed it. Resume with the same attention implementation. {afresh}"
+        )
+    if (doubts := list(position.fingerprint.doubts(start.fingerprint))) and is_main_process():
+        logger.warning(
+            "Since the stream was saved, this has changed: %s. If that changes the rows, some rows of the buffers in "
+            "use may be repeated or missed.",
+            "; ".join(doubts),
         )
     if start.lanes and position.lanes and start.lanes != position.lanes and is_main_process():
         logger.warning("`lanes` has no effect on a resumed stream, which keeps its %s.", position.lanes)

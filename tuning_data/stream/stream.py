@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from tuning_data.store.rows import Rows, as_dicts, with_seq_lengths
 from tuning_data.stream.buffers import Buffer, LiveBuffers, SavedBuffers
 from tuning_data.stream.lane_rows import LaneRows, Row
 from tuning_data.stream.lanes import Lane, Turns, Worker
-from tuning_data.stream.position import BufferStart, Mark, Position
+from tuning_data.stream.position import EDITION, BufferStart, Mark, Position, Rules
 from tuning_data.stream.position_v1 import Version1
 from tuning_data.stream.progress import ProgressFiles
 from tuning_data.tasks.token_batches import TokenBatches
@@ -46,8 +46,10 @@ class Stream:
     version_1: Version1
     progress: ProgressFiles = field(default_factory=ProgressFiles)
 
-    def start(self, token_batches: TokenBatches | None = None) -> Position:
-        rules = replace(self.beginning.rules, token_batches=token_batches)
+    def start(self, token_batches: TokenBatches | None = None, edition: int = EDITION) -> Position:
+        """An earlier `edition` is for a run that resumes by skipping rows, and so has to make them as it did."""
+        rules = replace(self.beginning.rules, token_batches=token_batches, edition=edition)
+        rules.weights = self.version_1.weights if edition < 4 else rules.weights
         return replace(self.beginning.start_of(0), rules=rules)
 
     def sample(self, rows: int) -> Buffer:
@@ -72,13 +74,14 @@ class Stream:
         turns = position.turns(worker.count, batch_size)
         indices = turns.lanes_of(worker, position.served, batch_size)
         if worker.index == 0 and not turns.are_apart(worker.count, position.served, batch_size):
-            _warn_of_shared_lanes(turns, len(indices), worker.count)
+            _warn_of_shared_lanes(turns, len(indices), worker.count, batch_size)
         marks = {Lane(index, turns.lanes, worker.epoch): position.marks.get(index, Mark()) for index in indices}
         states = {lane: mark.buffer.state for lane, mark in marks.items()}
         lanes = {}
         for (lane, mark), buffers in zip(marks.items(), self.buffers.of_lanes(states, position.rules, worker.index)):
             gather = partial(self._gather, lane, arrays, adds_seq_lengths)
-            lanes[lane.index] = LaneRows(self._noted(buffers, worker, lane, mark.buffer.rows, endless), mark, gather)
+            noted = self._noted(buffers, worker, lane, position.rules, mark.buffer.rows, endless)
+            lanes[lane.index] = LaneRows(noted, mark, gather)
         for start in count(position.served + worker.index * batch_size, worker.count * batch_size):
             batch = Batch([], {})
             for index, first, stop in turns.rows_in(start, start + batch_size):
@@ -89,18 +92,14 @@ class Stream:
                 return
             yield batch
 
-    def rows(self, worker: Worker, position: Position, batch_size: int, **options: Any) -> Iterator[Row]:
-        """For a DataLoader that makes the batches itself."""
-        return (row for batch in self.batches(worker, position, batch_size, **options) for row in batch.rows)
-
     def _noted(
-        self, buffers: Iterator[Buffer], worker: Worker, lane: Lane, rows: int, endless: bool
+        self, buffers: Iterator[Buffer], worker: Worker, lane: Lane, rules: Rules, rows: int, endless: bool
     ) -> Iterator[tuple[BufferStart, Buffer]]:
         """Each buffer with its start, which the training process is told of. `rows` came before the first."""
         for number in count():
             buffer = next(buffers)
             start, ends_pass = BufferStart(rows, buffer.state), buffer.ends_pass
-            self.progress.write(worker, lane, start, buffer.counts, is_first=number == 0)
+            self.progress.write(worker, lane, rules, start, buffer.counts, is_first=number == 0)
             rows += len(buffer.order)
             yield start, buffer
             del buffer
@@ -112,16 +111,22 @@ class Stream:
     ) -> list[Row]:
         rows = with_seq_lengths(rows) if adds_seq_lengths else rows
         gathered = as_dicts(rows, indices, rows.schema.names, arrays=arrays)
-        for number, row in enumerate(gathered, first) if self.has_noise else ():
-            row["noise_key"] = (lane.epoch << 32) ^ (number * lane.count + lane.index)
+        if self.has_noise:
+            for number, row in enumerate(gathered, first):
+                row["noise_key"] = (lane.epoch << 32) ^ (number * lane.count + lane.index)
         return gathered
 
 
-def _warn_of_shared_lanes(turns: Turns, own: int, workers: int) -> None:
+def _warn_of_shared_lanes(turns: Turns, own: int, workers: int, batch_size: int) -> None:
+    if turns.lanes % workers:
+        cause = f"ranks times workers is {workers}, which does not divide that"
+    elif batch_size != turns.stride:
+        cause = f"batches have {batch_size} rows, where the first start's had {turns.stride}"
+    else:
+        cause = "it goes on from the middle of a lane's turn, after a run with another batch size"
     if is_main_process():
         logger.warning(
-            "The stream has %s lanes with turns of %s rows, which do not divide among these %s ranks and workers. "
-            "The rows stay the same, but some are tokenized more than once: this worker runs %s of the lanes. "
-            "To avoid that, keep the batch size at %s, and let ranks times workers divide %s.",
-            *(turns.lanes, turns.stride, workers, own, turns.stride, turns.lanes),
+            "The stream has %s lanes, and %s. The rows stay the same, but some are tokenized more than once: "
+            "this worker runs %s of the lanes.",
+            *(turns.lanes, cause, own),
         )
