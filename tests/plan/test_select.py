@@ -37,7 +37,7 @@ def test_small_buffers_subsample_rows_at_the_rate_asked_for():
         entry = {"subsample": 0.25, "subsample_by": "rows"}
         planner, (ledger,) = planned(shard([4] * 3), entries=[entry])
         report = DatasetReport(rows_read=3, rows_kept=3)
-        plan = plan_buffer(planner, [(ledger, np.arange(3), report)], 4, np.random.default_rng(seed))
+        plan, _ = plan_buffer(planner, [(ledger, np.arange(3), report)], 4, np.random.default_rng(seed))
         assert (report.rows_kept, report.dropped, report.tokens) == (
             len(plan),
             {"subsample": 3 - len(plan)},

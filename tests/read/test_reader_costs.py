@@ -60,6 +60,7 @@ def parts_of(path, **keys):
 
 def most_held(parts):
     """The bytes that reading holds between shards."""
+    next(_first_rows(parts, 1))  # so that what a first use imports or caches is not counted
     most, before = 0, pa.total_allocated_bytes()
     shards = _first_rows(parts, len(TEXTS) + 1)
     tracemalloc.start()
