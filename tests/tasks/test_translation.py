@@ -143,6 +143,16 @@ def test_the_trained_model_translates_into_the_recipes_language():
     assert command("inspect", "recipe.json", "--strict") == 0
 
 
+@pytest.mark.parametrize("side", ["src_lang", "tgt_lang"])
+def test_a_stream_does_not_resume_in_another_language(make, side):
+    def loader(**changes):
+        tokenizer = mbart50(**{"src_lang": "en_XX", "tgt_lang": "de_DE"} | changes)
+        return make(ROWS, tokenizer, encoder_decoder=True, streaming=True).train_dataloader(1)
+
+    with pytest.raises(ConfigError, match="the tokenizer has changed"):
+        loader(**{side: "fr_XX"}).load_state_dict(loader().state_dict())
+
+
 @pytest.mark.parametrize("keys", [{}, {"streaming": True}], ids=str)
 def test_text_that_the_tokenizer_cannot_spell_is_noted(make, t5, keys):
     data = make([*ROWS, {"prompt": "river", "completion": "河"}, {"prompt": "{ }", "completion": "{}"}], t5, **keys)

@@ -99,7 +99,7 @@ class StreamCallback(TrainerCallback):
         rows, loader = self._rows, getattr(train_dataloader, "base_dataloader", train_dataloader)
         rows.start, rows.first_rows = self._start(args, state), None
         if self._seeks:
-            # The loader knows best: after a resume the state's batch size is the checkpoint's. Ulysses' one hides both.
+            # After a resume, the state has the checkpoint's batch size. So ask the loader, if it is not wrapped.
             rows.batch_size = getattr(loader, "batch_size", None) or args.train_batch_size
             self._replicas = shares_of(getattr(loader, "dataset", None)) or own_replica().count
             rows.start.settle(self._replicas * max(args.dataloader_num_workers, 1), rows.batch_size)
