@@ -18,7 +18,8 @@ from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
 from tuning_data.settle import for_model, settle, warnings_of, with_saved_folder
-from tuning_data.stream.prepare import prepare_stream, stream_evaluation
+from tuning_data.stream.held_out import stream_evaluation
+from tuning_data.stream.prepare import prepare_stream
 from tuning_data.vocabulary import check_applied, check_kind, named_tokens
 
 logger = logging.getLogger(__name__)

@@ -125,6 +125,12 @@ class RowLedger:
         )
 
 
+def not_empty(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
+    if not len(examples):
+        raise nothing_left(ledger.name, ledger.report())
+    return examples
+
+
 def nothing_left(name: str, report: DatasetReport) -> DataError:
     reasons = ", ".join(f"{count:,} as {reason!r}" for reason, count in report.dropped.items())
     if report.rows_held_out:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tuning_data.errors import DataError
-from tuning_data.plan.ledger import RowLedger, nothing_left
+from tuning_data.plan.ledger import RowLedger, not_empty
 from tuning_data.plan.mix import Mix, set_shares
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.seeds import generator
-from tuning_data.plan.select import SUBSAMPLE, Selector
+from tuning_data.plan.select import SUBSAMPLE, Selector, hold_out_all
 from tuning_data.report import DatasetReport, Report
 from tuning_data.store.ragged import offsets_of
 
@@ -32,7 +32,7 @@ def plan_run(
     """Select and split each dataset's rows, and then mix and pack them."""
     seed = planner.config.seed
     examples = {ledger: _selected(planner, ledger) for ledger in (*training, *evaluation)}
-    held_out = _hold_out(training, examples, seed)
+    held_out = hold_out_all(training, examples, seed)
     given = {ledger: examples[ledger] for ledger in evaluation}
     plans = {ledger: _rows(planner, ledger, examples.pop(ledger)) for ledger in (*training, *evaluation)}
 
@@ -101,26 +101,9 @@ def _selected(planner: RowPlanner, ledger: RowLedger) -> np.ndarray:
     return selector.subsample_documents(ledger, selector.without_duplicates(ledger, planner.usable(ledger)))
 
 
-def _hold_out(
-    training: list[RowLedger], examples: dict[RowLedger, np.ndarray], seed: int
-) -> dict[RowLedger, np.ndarray]:
-    """Move each dataset's evaluation examples out of `examples`."""
-    held_out = {}
-    for ledger in training:
-        if ledger.config.eval_size:
-            own = _some(ledger, examples[ledger])
-            examples[ledger], held_out[ledger] = Selector(ledger.config, seed).hold_out(ledger, own)
-    if held_out:
-        keys = np.concatenate([ledger.keys[ledger.example_rows[own]] for ledger, own in held_out.items()])
-        for ledger in training:  # a copy in another dataset would leak just as well
-            leaks = np.isin(ledger.keys[ledger.example_rows[examples[ledger]]], keys)
-            examples[ledger] = ledger.drop(examples[ledger], leaks, "copy of a held-out row")
-    return held_out
-
-
 def _rows(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray) -> Plan:
     selector, rng = Selector(ledger.config, planner.config.seed), generator(planner.config.seed, "rows", ledger.name)
-    drawn = selector.resize(ledger, _some(ledger, examples), rng)
+    drawn = selector.resize(ledger, not_empty(ledger, examples), rng)
     ledger.times_drawn = len(drawn) / len(examples)
     return selector.subsample_rows(ledger, planner.rows(ledger, drawn, rng), rng)
 
@@ -128,12 +111,6 @@ def _rows(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray) -> Plan:
 def _held_out_rows(planner: RowPlanner, held_out: dict[RowLedger, np.ndarray]) -> dict[RowLedger, Plan]:
     seed = planner.config.seed
     return {ledger: planner.rows(ledger, own, generator(seed, "eval", ledger.name)) for ledger, own in held_out.items()}
-
-
-def _some(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
-    if not len(examples):
-        raise nothing_left(ledger.name, ledger.report())
-    return examples
 
 
 def _mixed(planner: RowPlanner, plans: dict[RowLedger, Plan], report: Report) -> Plan:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
-from tuning_data.plan.ledger import RowLedger
+from tuning_data.plan.ledger import RowLedger, not_empty
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.seeds import HashSampler, generator
 from tuning_data.report import NOT_DRAWN
@@ -114,6 +114,23 @@ class Selector:
         count = max(int(wanted), 1) if self.sees_all_rows else int(wanted + rng.random())
         ledger.note_loss(ledger.rows_of(plan.sequences), SUBSAMPLE)
         return plan.take(draw(len(plan), count, rng))
+
+
+def hold_out_all(
+    training: list[RowLedger], examples: dict[RowLedger, np.ndarray], seed: int
+) -> dict[RowLedger, np.ndarray]:
+    """Move each dataset's evaluation examples out of `examples`."""
+    held_out = {}
+    for ledger in training:
+        if ledger.config.eval_size:
+            own = not_empty(ledger, examples[ledger])
+            examples[ledger], held_out[ledger] = Selector(ledger.config, seed).hold_out(ledger, own)
+    if held_out:
+        keys = np.concatenate([ledger.keys[ledger.example_rows[own]] for ledger, own in held_out.items()])
+        for ledger in training:  # a copy in another dataset would leak just as well
+            leaks = np.isin(ledger.keys[ledger.example_rows[examples[ledger]]], keys)
+            examples[ledger] = ledger.drop(examples[ledger], leaks, "copy of a held-out row")
+    return held_out
 
 
 def draw(size: int, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -121,6 +121,10 @@ class DatasetReader:
         """The due times of the examples in hand."""
         return self.chunk.due_times[self.state.used :] if self.chunk else np.zeros(0)
 
+    @property
+    def pending_costs(self) -> np.ndarray:
+        return self.chunk.costs[self.state.used :] if self.chunk else np.zeros(0)
+
     def refill(self) -> bool:
         """Read and tokenize until there are examples in hand. False once the dataset has run out, with its repeats."""
         state = self.state
@@ -201,7 +205,8 @@ class DatasetReader:
             self.state.report.add(ledger.report())
             self._bad_rows.record(self.state.report)
         ends = np.searchsorted(encoded.example_rows[examples], from_rows[1:-1])
-        chunk = Chunk(encoded, starts, examples, *self._due_times(np.split(self._costs(ledger, examples), ends), deals))
+        costs = self._costs(ledger, examples)
+        chunk = Chunk(encoded, starts, examples, costs, *self._due_times(np.split(costs, ends), deals))
         chunk.keep(self._shelf)
         return chunk
 

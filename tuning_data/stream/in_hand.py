@@ -83,6 +83,7 @@ class Chunk:
     encoded: EncodedShard
     starts: list[ShardStart]
     examples: np.ndarray
+    costs: np.ndarray
     due_times: np.ndarray
     spent: float  # the cost in the mix of this chunk and all before it
     room: Room | None = None
