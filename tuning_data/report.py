@@ -23,6 +23,7 @@ _WORTH_SUGGESTING = 0.2  # of the tokens, saved by `share_prefixes`
 
 # Reasons for dropping a row that more than one step gives or looks for.
 BAD_ROW = "bad row"
+IN_NO_PHASE = "not reached by the phases"
 NOT_DRAWN = "not drawn"
 NOTHING_TO_TRAIN = "nothing to train"
 
@@ -74,7 +75,8 @@ class DatasetReport:
     def _unused(self) -> list[str]:
         if self.repeats >= 0.995:  # which is shown as 1.00
             return []
-        remedy = "" if NOT_DRAWN in self.dropped else "; to use them, raise its `weight` or change `stop`"
+        is_meant = NOT_DRAWN in self.dropped or IN_NO_PHASE in self.dropped
+        remedy = "" if is_meant else "; to use them, raise its `weight` or change `stop`"
         return [f"{1 - self.repeats:.0%} of its training rows go unused{remedy}"]
 
     def remarks(self) -> list[str]:
@@ -83,6 +85,30 @@ class DatasetReport:
         notes = [f"{count:,} {note}" for note, count in self.notes.items()]
         rejected = [f"all bad rows are in {self.rejected_file}"] if self.rejected_file else []
         return cut + dropped + self._unused() + notes + self.bad_rows + rejected
+
+
+@dataclass
+class PhaseShare:
+    """One dataset in one phase. A stream knows its `repeats` only once it has read the dataset to the end."""
+
+    served: int
+    share: float
+    repeats: float | None
+
+
+@dataclass
+class PhaseReport:
+    """`size` is what the recipe asks for, and `served` what the phase has, both in `unit`. `note` says why they differ.
+
+    `train_rows` counts packs, where there are any. It is None for a stream.
+    """
+
+    size: int | None
+    served: int
+    unit: str
+    datasets: dict[str, PhaseShare]
+    note: str | None = None
+    train_rows: int | None = None
 
 
 @dataclass
@@ -100,6 +126,7 @@ class Report:
     pack_fill: float | None = None
     shared_tokens: int | None = None
     sharing_needs: list[str] = field(default_factory=list)
+    phases: list[PhaseReport] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -108,6 +135,9 @@ class Report:
         for name, own in (self.datasets | self.eval_datasets).items():
             if own.remarks() and is_main_process():
                 logger.warning("Dataset %r, of %s rows: %s.", name, f"{own.rows_read:,}", "; ".join(own.remarks()))
+        for phase in self.phases:
+            if phase.note and is_main_process():
+                logger.warning("%s", phase.note)
 
     def __rich__(self) -> Group:
         table = table_of("dataset", "read", "kept", "cut", "dropped", "eval", "tokens", "trained", "share", "repeats")
@@ -120,6 +150,7 @@ class Report:
             numbers = (f"{count:,}" for count in (*counts, each.tokens, each.trained_tokens))
             table.add_row(Text(printable(name)), *numbers, *mix)
             lines += [f"{name}: {remark}" for remark in each.remarks()]
+        lines += [phase.note for phase in self.phases if phase.note]
         if self.train_rows is None:
             lines.append("A stream counts rows as it reads them.")
         else:
@@ -127,7 +158,17 @@ class Report:
             evaluation = f"; {sum(self.eval_rows.values()):,} for evaluation" if self.eval_rows else ""
             lines.append(f"{self.train_rows:,} rows for training{fill}{evaluation}.")
         lines += filter(None, [self.saving()])
-        return Group(table, *(Text(printable(line)) for line in lines))
+        phases: list[RenderableType] = [Text(), self._phase_table()] if self.phases else []
+        return Group(table, *phases, *(Text(printable(line)) for line in lines))
+
+    def _phase_table(self) -> Table:
+        table = table_of("phase", "size", self.phases[0].unit, "share", "repeats")
+        for number, phase in enumerate(self.phases, 1):
+            table.add_row(f"phase {number}", f"{phase.size:,}" if phase.size else "the rest", f"{phase.served:,}")
+            for name, own in phase.datasets.items():
+                repeats = "" if own.repeats is None else f"{own.repeats:.2f}"
+                table.add_row(Text(f"  {printable(name)}"), "", f"{own.served:,}", f"{own.share:.1%}", repeats)
+        return table
 
     def saving(self) -> str:
         """A sentence on what `share_prefixes` saves, or would. It is empty where that is unknown."""

@@ -15,7 +15,7 @@ from tuning_data.config.checks import idle_options, refusals_of_task
 from tuning_data.config.dataset import CHATML, OWN_OR_CHATML
 from tuning_data.config.stages import support_of, task_for, tasks_of
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
-from tuning_data.errors import ConfigError, DataError
+from tuning_data.errors import ConfigError, DataError, show
 from tuning_data.indexed.inspection import SavedSplits
 from tuning_data.indexed.saved_folder import current_manifest, folder_of
 from tuning_data.pipeline import Pipeline, own_template
@@ -95,6 +95,9 @@ def warnings_of(pipeline: Pipeline) -> list[str]:
     for entry in [] if pipeline.saved else pipeline.training + pipeline.evaluation:
         idle = idle_source_options(entry)
         warnings += [f"`{key}` has no effect on dataset {entry.name!r}, {why}." for key, why in idle.items()]
+    weighted = {name for phase in pipeline.config.phases for name, weight in phase.weights.items() if weight}
+    if weighted and (unused := [entry.name for entry in pipeline.training if entry.name not in weighted]):
+        warnings.append(f"None of the `phases` gives a weight to {show(unused)}, so their rows are not trained.")
     return warnings + pipeline.task.warnings()
 
 

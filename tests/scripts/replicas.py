@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer, Trainer, TrainingArguments
 
+from tests.phased import KINDS_OF_DATA, PHASED
 from tests.samples import arguments, numbered, tiny_llama
 from tests.stream.steps import MIX, hardware, rows_of, steps_of
 from tuning_data import DataModule
@@ -79,6 +80,17 @@ def one_replica(tokenizer, mesh):
 def resumed(tokenizer, state):
     steps = trained(tokenizer, (1, 2, 1), "out/checkpoint-3")
     return {"trainer": steps, "loop": looped(Accelerator(cpu=True), tokenizer, 1, 2, json.loads(state))}
+
+
+def phases(tokenizer):
+    results = {}
+    for name, keys in KINDS_OF_DATA.items():
+        data = DataModule(PHASED | keys | {"cache_dir": "cache"}, tokenizer)
+        results[name] = steps_of(
+            KINDS, data, tiny_llama(tokenizer), **hardware(2, 4, 1), max_steps=25, save_strategy="no"
+        )
+        results[f"{name}, in a loop"] = list(map(rows_of, Accelerator(cpu=True).prepare(data.train_dataloader(4))))
+    return results
 
 
 def on_gpus(tokenizer):

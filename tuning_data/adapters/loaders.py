@@ -1,7 +1,7 @@
 """Dataloaders for a plain Accelerate loop. No model is seen here, so none is checked or changed."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -14,6 +14,7 @@ from tuning_data.adapters.stream_in_loop import StreamLoader
 from tuning_data.collators import PackedCollator
 from tuning_data.config import DataConfig
 from tuning_data.errors import ConfigError, show
+from tuning_data.plan.phases import shuffled_within
 from tuning_data.plan.seeds import generator
 from tuning_data.ranks import is_main_process
 from tuning_data.store.rows import Rows
@@ -33,8 +34,8 @@ def train_dataloader(serving: Serving, batch_size: int, replica: Replica | None,
     if isinstance(train := serving.train, Stream):
         return StreamLoader(train, train.start(token_batches), serving.collator, batch_size, replica, **options)
     assert train is not None
-    dataset = serving.for_training(_batched(serving, train))
-    sampler = EpochSampler(len(dataset), config.seed, serving.epoch.fill_)
+    dataset = serving.for_training(rows := _batched(serving, train))
+    sampler = EpochSampler(rows.phase_sizes or [len(dataset)], config.seed, serving.epoch.fill_)
     if replica is None:
         return DataLoader(dataset, batch_size, sampler=sampler, collate_fn=serving.collator, **options)
     batches = BatchSampler(sampler, batch_size, options.pop("drop_last", False))
@@ -79,19 +80,22 @@ def _batched(serving: Serving, rows: Rows) -> Rows:
 
 
 class EpochSampler(Sampler):
-    """An order that depends on the seed and the epoch alone. Without `set_epoch`, each pass is the next epoch."""
+    """An order that depends on the seed and the epoch alone. Without `set_epoch`, each pass is the next epoch.
 
-    def __init__(self, size: int, seed: int, on_epoch: Callable[[int], None]) -> None:
-        self._size, self._seed, self._on_epoch = size, seed, on_epoch
+    `sizes` are those of the phases, which no row leaves.
+    """
+
+    def __init__(self, sizes: Sequence[int], seed: int, on_epoch: Callable[[int], None]) -> None:
+        self._sizes, self._seed, self._on_epoch = sizes, seed, on_epoch
         self._epoch = 0
 
     def __len__(self) -> int:
-        return self._size
+        return sum(self._sizes)
 
     def __iter__(self) -> Iterator[int]:
         epoch, self._epoch = self._epoch, self._epoch + 1
         self._on_epoch(epoch)
-        yield from generator(self._seed, "epoch", epoch).permutation(self._size).tolist()
+        yield from shuffled_within(self._sizes, generator(self._seed, "epoch", epoch)).tolist()
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch

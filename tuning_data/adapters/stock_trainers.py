@@ -96,6 +96,11 @@ def refuse_unsupported(pipeline: Pipeline, args: Any) -> None:
         )
     if config.share_prefixes and (reason := why_arguments_differ(args)):
         raise refusal(reason)
+    if config.phases and args.train_sampling_strategy not in ("random", "sequential"):  # the first is the default
+        raise ConfigError(
+            f"`train_sampling_strategy: {args.train_sampling_strategy}` would reorder the `phases`. Remove it. "
+            "`packing` and `batch_tokens` save padding within each phase."
+        )
     trainer = trainer_of(pipeline.task, args)
     if trainer.is_experimental and config.streaming:
         raise ConfigError("The ORPO and CPO trainers take no stream. Remove `streaming`.")

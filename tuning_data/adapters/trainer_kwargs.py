@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from tuning_data.adapters.batching import Batching, BatchLayoutCallback, batching_for
 from tuning_data.adapters.embeddings import EmbeddingsCallback
 from tuning_data.adapters.metric_names import MetricNamesCallback
+from tuning_data.adapters.phase_order import OrderCheck, never_shuffled, set_for_phases
 from tuning_data.adapters.serving import Serving, one_or_many
 from tuning_data.adapters.settings import (
     BY_LENGTH,
@@ -69,6 +70,8 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
         train_dataset = serving.for_training(_for_trainer(train, serving, args, batching))
         if trainer_of(task, args).scores == "judged replies":
             train_dataset = without_batch_of_one(train_dataset, settings, is_evaluated=bool(serving.evaluation))
+            train_dataset = never_shuffled(train_dataset) if train.phase_sizes else train_dataset
+        callbacks += [OrderCheck()] if train.phase_sizes else []
     evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}
     settings.log()
     if not trainer_of(task, args).generates:  # whose batches count replies, not rows
@@ -116,6 +119,8 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
         set_for_text(settings, pipeline, trains=serving.train is not None)
     else:
         set_for_tokens(settings, pipeline)
+    if pipeline.config.phases and serving.train is not None:
+        set_for_phases(settings, generates=trainer.generates, streams=isinstance(serving.train, Stream))
     set_for_model(settings, pipeline, trainer, pad_token_id)
     if pipeline.config.share_prefixes and getattr(settings.args, "pad_to_multiple_of", None):
         settings.set(settings.args, "pad_to_multiple_of", None, "`share_prefixes` computes no padding")

@@ -11,7 +11,7 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from tuning_data.config.stages import OF_SOME_TASKS, REFUSED, TASKS, TRAINED_PARTS, Support, task_for, where_supported
-from tuning_data.errors import show
+from tuning_data.errors import show, suggest
 
 if TYPE_CHECKING:
     from tuning_data.config.data import DataConfig
@@ -22,6 +22,7 @@ def refusals(config: DataConfig) -> Iterator[str]:
     if not (config.datasets or config.eval_datasets or config.tokenized_path):
         yield "Give `datasets`, the `tokenized_path` of an earlier run, or, only to evaluate, `eval_datasets`."
     yield from _refusals_of_datasets(config)
+    yield from _refusals_of_phases(config)
     yield from refusals_of_task(config, task_for(config.stage, encoder_decoder=bool(config.encoder_decoder)))
     yield from _refusals_of_lengths(config)
     if config.streaming:
@@ -57,6 +58,18 @@ def _refusals_of_datasets(config: DataConfig) -> Iterator[str]:
             yield "`instruction_template` needs a `response_template`."
         if entry.num_samples and entry.repeats:
             yield "`num_samples` and `repeats` both set a dataset's size. Remove one."
+
+
+def _refusals_of_phases(config: DataConfig) -> Iterator[str]:
+    if config.phases and not config.interleaves:
+        yield "`phases` interleave datasets, and `mix: concat` does not. Remove one of them."
+    names = [str(entry.name) for entry in config.resolved()[0]]
+    for number, phase in enumerate(config.phases, 1):
+        if not phase.size and number < len(config.phases):
+            yield f"Phase {number} needs a `size`, in {config.mix_by}. Only the last of the `phases` may leave it out."
+        for name in phase.weights if names else ():
+            if name not in names:
+                yield f"Phase {number} has a weight for {show(name)}, which names no dataset. {suggest(name, names)}"
 
 
 def _refusals_of_lengths(config: DataConfig) -> Iterator[str]:
@@ -105,7 +118,9 @@ def _idle_conditions(config: DataConfig) -> Iterator[tuple[tuple[str, ...], str]
     if config.has_only_a_folder:  # the other keys then only describe the folder, and are compared with it
         return
     if not training:
-        yield ("mix", "mix_by", "stop", "eval_size", "streaming"), "without `datasets`"
+        yield ("mix", "mix_by", "stop", "phases", "eval_size", "streaming"), "without `datasets`"
+    elif config.phases:
+        yield ("weight",), "with `phases`, which have weights of their own"
     elif len(training) == 1:
         yield ("mix", "mix_by", "stop", "weight"), "with one dataset"
     elif not config.interleaves:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 from tuning_data.config.checks import refusals
 from tuning_data.config.dataset import DatasetConfig, SharedOptions
 from tuning_data.config.effects import IS_A_NAME, Affects
+from tuning_data.config.phase import PhaseConfig
 from tuning_data.config.section import PathText, listed
 from tuning_data.config.stages import SPELLINGS, STAGES, stage_spelt, support_of
 from tuning_data.config.ul2 import UL2Config
@@ -71,6 +72,7 @@ class DataConfig(SharedOptions):
     mix: Annotated[Literal["concat", "interleave"] | None, Affects.PLAN] = None
     mix_by: Annotated[MixUnit, Affects.PLAN] = "rows"
     stop: Annotated[StopRule, Affects.PLAN] = "first_exhausted"
+    phases: Annotated[list[PhaseConfig], Affects.PLAN] = []
     streaming: Annotated[bool, Affects.SERVING] = False
     buffer_size: Annotated[PositiveInt, Affects.SERVING] = 16384
     lanes: Annotated[Annotated[int, Field(ge=1, le=MAX_LANES)] | None, Affects.SERVING] = None
@@ -87,7 +89,7 @@ class DataConfig(SharedOptions):
 
     @property
     def interleaves(self) -> bool:
-        weighted = any(dataset.weight is not None for dataset in self.datasets)
+        weighted = bool(self.phases) or any(dataset.weight is not None for dataset in self.datasets)
         return weighted if self.mix is None else self.mix == "interleave"
 
     @property
@@ -104,7 +106,8 @@ class DataConfig(SharedOptions):
             name = entry.name or _free_name(_default_name(entry), taken)
             taken.add(name)
             inherited = {key: getattr(self, key) for key in SharedOptions.model_fields.keys() - entry.model_fields_set}
-            resolved.append(entry.model_copy(update={**inherited, "name": name}))
+            unweighted = {"weight": None} if self.phases else {}
+            resolved.append(entry.model_copy(update={**inherited, **unweighted, "name": name}))
         held_out = [entry.model_copy(update={"eval_size": None}) for entry in resolved[len(self.datasets) :]]
         return resolved[: len(self.datasets)], held_out
 

@@ -77,7 +77,7 @@ def plan_tokenized(pipeline: Pipeline, tokenized: Tokenized, training: int, *, m
     """
     planner = pipeline.task.planner
     if not mixes:
-        planner = replace(planner, config=planner.config.model_copy(update={"mix": "concat"}))
+        planner = replace(planner, config=planner.config.model_copy(update={"mix": "concat", "phases": []}))
     try:
         plan = plan_run(
             planner,

@@ -109,6 +109,11 @@ class Mixture:
             )
         return lengths
 
+    @property
+    def mean_length(self) -> float:
+        """Of the rows that `draw` gives."""
+        return float(np.average(self.raw_lengths, weights=self.weights)) * (1 - self.config.short_share / 2)
+
     def shortfalls(self) -> list[str]:
         """The denoisers whose rows are shorter than the encoder would take, and why."""
         notes = []

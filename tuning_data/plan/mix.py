@@ -15,7 +15,7 @@ from tuning_data.plan.pieces import Plan
 from tuning_data.report import DatasetReport
 from tuning_data.store.ragged import Ragged
 
-_MAX_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Mix:
         durations = [float(cost.sum()) / weight for cost, weight in zip(costs, self.weights)]
         end = self.end(durations)
         passes = [end / duration if self.repeats else 1 for duration in durations]
-        if self.repeats and sum(len(cost) * count for cost, count in zip(costs, passes)) > _MAX_ROWS:
+        if self.repeats and sum(len(cost) * count for cost, count in zip(costs, passes)) > MAX_ROWS:
             raise ConfigError("These weights repeat a dataset past 2 billion rows. Change `weight` or `stop`.")
         rows, times, first = [], [], 0
         for dataset, (cost, rng) in enumerate(zip(costs, rngs)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +18,7 @@ class Plan:
     A piece is tokens `start` to `stop` of a sequence; those before `train_from` are context only.
     `offsets` groups pieces into rows. A row of `ul2` also has the number of its denoiser in `kinds`.
     Packs that were made for `share_prefixes` have their sizes in `distinct_lengths`.
+    With `phases`, `phase_sizes` says how many of the rows each has.
     """
 
     sequences: np.ndarray
@@ -26,6 +28,7 @@ class Plan:
     offsets: np.ndarray
     kinds: np.ndarray | None = None
     distinct_lengths: np.ndarray | None = None
+    phase_sizes: Sequence[int] = ()
 
     @classmethod
     def of_prefixes(cls, sequences: np.ndarray, stops: np.ndarray, pieces_per_row: int = 1) -> "Plan":
@@ -74,6 +77,10 @@ class Plan:
             pieces, offsets = ranges(self.offsets[rows], counts), offsets_of(counts)
         sequences, starts, stops, train_from = (_taken(column, pieces) for column in self._piece_columns)
         return Plan(sequences, starts, stops, train_from, offsets, None if self.kinds is None else self.kinds[rows])
+
+    def by_phase(self) -> list["Plan"]:
+        edges = offsets_of(self.phase_sizes).tolist()
+        return [self.take(np.arange(first, stop)) for first, stop in pairwise(edges)] or [self]
 
     def grouped(self, groups: Ragged) -> "Plan":
         """A row for each group of rows."""

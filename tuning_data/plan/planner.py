@@ -112,7 +112,10 @@ class RowPlanner:
 
     def rows_made(self, ledger: RowLedger, unsplit: Plan) -> np.ndarray:
         """About how many rows each example will become."""
-        rows = unsplit.row_lengths / (ledger.config.max_length * ledger.sequences_per_example)
+        length: float = ledger.config.max_length * ledger.sequences_per_example
+        if self.denoisers and self.config.phases:  # a mix needs only proportions, but a phase has a size
+            length = self.denoisers.mean_length
+        rows = unsplit.row_lengths / length
         return rows if self.packing == "join" else np.ceil(rows)
 
     def rows(self, ledger: RowLedger, examples: np.ndarray, rng: np.random.Generator) -> Plan:

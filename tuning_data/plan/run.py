@@ -8,14 +8,16 @@ import numpy as np
 from tuning_data.errors import DataError
 from tuning_data.plan.ledger import RowLedger, not_empty
 from tuning_data.plan.mix import Mix, set_shares
+from tuning_data.plan.phases import order_of_phases, phases_of, shuffled_within
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.seeds import generator
 from tuning_data.plan.select import SUBSAMPLE, Selector, hold_out_all
-from tuning_data.report import DatasetReport, Report
+from tuning_data.report import IN_NO_PHASE, DatasetReport, Report
 from tuning_data.store.ragged import offsets_of
 
 MERGED_EVAL = "all"
+_NOT_REACHED = "not reached before the mix stopped"
 
 
 @dataclass
@@ -52,8 +54,9 @@ def plan_run(
 
     capacity, store = max(ledger.config.max_length for ledger in training), training[0].store
     mixed = _mixed(planner, plans, report)
-    train = planner.packed(mixed, store, capacity)
-    computed = int(train.computed_lengths.sum())
+    packed = [planner.packed(phase, store, capacity) for phase in mixed.by_phase()]
+    computed = sum(int(phase.computed_lengths.sum()) for phase in packed)
+    train = _one_after_another(planner, packed, report) if mixed.phase_sizes else packed[0]
     if planner.groups_by_prefix:
         report.shared_tokens = int(train.piece_lengths.sum()) - computed
     else:
@@ -117,20 +120,20 @@ def _mixed(planner: RowPlanner, plans: dict[RowLedger, Plan], report: Report) ->
     """Empties `plans`, so that their memory is free while the mix is packed."""
     config, ledgers = planner.config, list(plans)
     edges = offsets_of([len(plan) for plan in plans.values()])
-    order = None
-    if config.interleaves and len(ledgers) > 1:
+    order, phase_sizes = None, list[int]()
+    if config.phases or (config.interleaves and len(ledgers) > 1):
         mix = Mix([ledger.config.weight or 1.0 for ledger in ledgers], config.mix_by, config.stop)
-        order = mix.order(
-            [mix.costs(plan, ledger.store.spans) for ledger, plan in plans.items()],
-            [generator(config.seed, "mix", ledger.name) for ledger in ledgers],
-        )
+        costs = [mix.costs(plan, ledger.store.spans) for ledger, plan in plans.items()]
+        rngs = [generator(config.seed, "mix", ledger.name) for ledger in ledgers]
+        order, phase_sizes = _phased(planner, costs, rngs, report) if config.phases else (mix.order(costs, rngs), [])
+        del costs
     rows = {}
     for ledger, first, stop in zip(ledgers, edges, edges[1:]):
         plan = plans[ledger]
         if order is not None:
-            ledger.note_loss(ledger.rows_of(plan.sequences), "not reached before the mix stopped")
+            ledger.note_loss(ledger.rows_of(plan.sequences), IN_NO_PHASE if phase_sizes else _NOT_REACHED)
             plan = plan.take(order[(order >= first) & (order < stop)] - first)
-            if not len(plan):
+            if not len(plan) and not phase_sizes:
                 raise DataError(
                     f"Dataset {ledger.name!r} gives no row before the mix stops. Raise its `weight`, or change `stop`."
                 )
@@ -140,7 +143,28 @@ def _mixed(planner: RowPlanner, plans: dict[RowLedger, Plan], report: Report) ->
     set_shares(report.datasets, rows, config.mix_by)
     del plan
     whole = Plan.concatenate([plans.pop(ledger) for ledger in ledgers])
-    return whole if order is None else whole.take(order)
+    return whole if order is None else replace(whole.take(order), phase_sizes=phase_sizes)
+
+
+def _phased(
+    planner: RowPlanner, costs: list[np.ndarray], rngs: list[np.random.Generator], report: Report
+) -> tuple[np.ndarray, list[int]]:
+    """The order of the mix, and how many of its rows each phase has."""
+    orders, reports = zip(*order_of_phases(phases_of(planner.config), costs, rngs))
+    report.phases = list(reports)
+    if not any(map(len, orders)):
+        raise DataError(f"{report.phases[0].note} Raise it.")
+    return np.concatenate(orders), list(map(len, orders))
+
+
+def _one_after_another(planner: RowPlanner, phases: list[Plan], report: Report) -> Plan:
+    """No trainer shuffles these rows, and packs come in the order of their documents' lengths."""
+    sizes, whole = list(map(len, phases)), Plan.concatenate(phases)
+    for own, size in zip(report.phases, sizes):
+        own.train_rows = size
+    if planner.packing == "best_fit" or planner.groups_by_prefix:
+        whole = whole.take(shuffled_within(sizes, generator(planner.config.seed, "packs")))
+    return replace(whole, phase_sizes=sizes)
 
 
 def _report(ledger: RowLedger, plan: Plan) -> DatasetReport:

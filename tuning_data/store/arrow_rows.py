@@ -31,6 +31,8 @@ def read_table(file: Path) -> pa.Table:
 class ArrowRows:
     """The `Rows` in some Arrow files. A subclass says how a pickle finds them again."""
 
+    phase_sizes: Sequence[int] = ()
+
     def __init__(self, files: Sequence[Path], origins: Callable[[np.ndarray], Origins | None]) -> None:
         self.files, self.origins = [file.absolute() for file in files], origins
         self._table = pa.concat_tables(map(read_table, self.files))

@@ -29,6 +29,10 @@ class Rows(Protocol):
     def lengths(self) -> np.ndarray:
         """The tokens in each row, known without reading them."""
 
+    @property
+    def phase_sizes(self) -> Sequence[int]:
+        """How many rows each of the `phases` has, one after another. Empty where rows may come in any order."""
+
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         """Arrow arrays for at least the named columns."""
 
@@ -42,7 +46,7 @@ class WithColumn:
     def __init__(self, rows: Rows, field: pa.Field, values: Callable[[np.ndarray], Any]) -> None:
         self._rows, self._field, self._values = rows, field, values
         self.schema = pa.schema([*(other for other in rows.schema if other.name != field.name), field])
-        self.lengths, self.origins = rows.lengths, rows.origins
+        self.lengths, self.origins, self.phase_sizes = rows.lengths, rows.origins, rows.phase_sizes
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         others = [name for name in names if name != self._field.name]

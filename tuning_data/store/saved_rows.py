@@ -17,6 +17,7 @@ class SavedRows(ArrowRows):
 
     def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
         self._folder, self._manifest, self._split = folder.resolve(), manifest, split
+        self.phase_sizes = [phase.train_rows or 0 for phase in manifest.report.phases if split == "train"]
         for is_current in (True, False):  # in this order, since a rebuild moves it from the one to the others
             for place in [self._folder] if is_current else copies_beside(self._folder, "replaced"):
                 if self._open(place):

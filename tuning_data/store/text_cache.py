@@ -25,7 +25,7 @@ class CachedText(ArrowRows):
 
     def __init__(self, file: Path, source: Rows) -> None:
         super().__init__([file], source.origins)
-        self._source = source
+        self._source, self.phase_sizes = source, source.phase_sizes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedText, (self.files[0], self._source)

@@ -7,8 +7,6 @@ import copy
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
-from math import inf
 from typing import Any
 
 import cloudpickle
@@ -17,7 +15,8 @@ import numpy as np
 
 from tuning_data.errors import DataError
 from tuning_data.plan.ledger import RowLedger
-from tuning_data.plan.mix import Mix, next_counts
+from tuning_data.plan.mix import Mix
+from tuning_data.plan.phases import Phase
 from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.run import plan_buffer
 from tuning_data.plan.seeds import generator
@@ -27,7 +26,9 @@ from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import HeldShard, PlacedShard, TokenStore
 from tuning_data.stream.dataset_reader import DatasetReader, ReaderState, StreamedDataset
 from tuning_data.stream.in_hand import Chunk
+from tuning_data.stream.lane_mix import LaneMix
 from tuning_data.stream.lanes import Lane
+from tuning_data.stream.phases import LanePhases, PhaseCounts, PhaseState
 from tuning_data.stream.position import Rules
 from tuning_data.stream.shelf import Shelf
 from tuning_data.tasks.task import Task
@@ -44,6 +45,12 @@ class Counts(msgspec.Struct):
 
     report: DatasetReport
     training_rows: int  # in its buffers, before packing. The report counts rows that are only read ahead too
+    phases: PhaseCounts = msgspec.field(default_factory=PhaseCounts)
+
+    def add(self, other: "Counts") -> None:
+        self.report.add(other.report)
+        self.training_rows += other.training_rows
+        self.phases = self.phases.plus(other.phases)
 
 
 @dataclass
@@ -57,33 +64,10 @@ class Buffer:
     counts: dict[str, Counts] = field(default_factory=dict)
 
 
-@dataclass
-class SavedBuffers:
-    """Over the rows of a `tokenized_path`, each pass is one buffer: the lane's share of a shuffle of them all."""
-
-    rows: Rows
-    seed: int
-
-    def with_size(self, rows: int) -> "SavedBuffers":
-        return self
-
-    def of_lanes(self, states: dict[Lane, Any], rules: Rules, worker: int) -> list[Iterator[Buffer]]:
-        rows = _grouped(self.rows, rules)
-        return [self._of_lane(rows, lane, saved) for lane, saved in states.items()]
-
-    def _of_lane(self, rows: Rows, lane: Lane, saved: Any) -> Iterator[Buffer]:
-        if not isinstance(saved, int | None):
-            raise DataError("The stream's saved position is not of a `tokenized_path`. Resume with the same recipe.")
-        size = len(rows.lengths)
-        for passes in count(saved or 0):
-            own = slice((lane.index - passes * size) % lane.count, None, lane.count)
-            order = generator(self.seed, "pass", lane.epoch, passes).permutation(size)[own].copy()
-            yield Buffer(rows, order, passes, True)
-
-
 class _LaneState(msgspec.Struct):
     readers: list[ReaderState] = msgspec.field(name="feeds")
     buffers: int = msgspec.field(default=0, name="windows")
+    phases: PhaseState | msgspec.UnsetType = msgspec.UNSET
 
 
 @dataclass
@@ -94,6 +78,7 @@ class LiveBuffers:
     planner: RowPlanner
     mix: Mix
     datasets: list[StreamedDataset]
+    phases: list[Phase]
 
     def __getstate__(self) -> bytes:
         return cloudpickle.dumps(vars(self))  # spawned workers need handlers that are lambdas or closures too
@@ -125,24 +110,34 @@ class LiveBuffers:
             DatasetReader(dataset, self.planner, self.mix, lane, own, shelf)
             for dataset, own in zip(self.datasets, state.readers)
         ]
+        mixing: LanePhases | LaneMix = LaneMix(self.mix, readers)
+        if self.phases:
+            mixing = LanePhases(self.phases, lane, readers, state.phases or None, warned)
+            state.phases = mixing.state
         while True:
-            yield self._next_buffer(lane, state, readers, rules, warned)
+            yield self._next_buffer(lane, state, readers, mixing, rules, warned)
 
     def _next_buffer(
-        self, lane: Lane, state: _LaneState, readers: list[DatasetReader], rules: Rules, warned: set[object]
+        self,
+        lane: Lane,
+        state: _LaneState,
+        readers: list[DatasetReader],
+        mixing: LanePhases | LaneMix,
+        rules: Rules,
+        warned: set[object],
     ) -> Buffer:
         before = msgspec.to_builtins(state)
-        taken, ends_pass = self._fill(readers, lane)
+        taken = _taken(readers, mixing.next_examples(self.planner.config.buffer_size))
         rng = generator(self.planner.config.seed, "window", lane.seed_text, state.buffers)
-        rows = _grouped(self._planned(taken, rng), rules) if taken else None
+        rows = grouped(self._planned(taken, rng), rules) if taken else None
         size = len(rows.lengths) if rows else 0
         order = rng.permutation(size) if rules.token_batches else np.arange(size)  # batches come sorted by length
         state.buffers += 1
-        if ends_pass:
-            self._start_pass(readers)
         counts = {str(each.config.name): Counts(each.state.report, each.state.training_rows) for each in readers}
+        for own, account in zip(counts.values(), state.phases.accounts if state.phases else ()):
+            own.phases = account.counts
         _warn_of_new_losses({name: own.report for name, own in counts.items()}, warned)
-        return Buffer(rows, order, before, ends_pass, counts)
+        return Buffer(rows, order, before, mixing.ends_pass, counts)
 
     def _restored(self, saved: Any) -> _LaneState:
         try:
@@ -153,38 +148,14 @@ class LiveBuffers:
             ) from None
         pairs = zip(state.readers, self.datasets)
         is_outside = any(part >= len(each.spool or each.parts) for own, each in pairs for part, _, _ in own.cursor.open)
-        if is_outside or len(state.readers) != len(self.datasets):
+        fits_phases = (
+            state.phases.fits(self.phases) if state.phases and self.phases else not (state.phases or self.phases)
+        )
+        if is_outside or not fits_phases or len(state.readers) != len(self.datasets):
             raise DataError(
                 "The stream's saved position lies outside this data. Resume with the data that it was saved for."
             )
         return state
-
-    def _fill(self, readers: list[DatasetReader], lane: Lane) -> tuple[_Taken, bool]:
-        """The next examples of each dataset, in the proportions of the mix; and whether they end a pass."""
-        taken: _Taken = {reader: {} for reader in readers}
-        room = self.planner.config.buffer_size
-        while not (ends_pass := self._refill(readers)) and room > 0:
-            for reader in readers if self.mix.repeats else ():
-                for _ in range(lane.count):  # a cycle of a tiny dataset may deal this lane nothing
-                    if not reader.refill():
-                        reader.start_over()
-                reader.refill()
-            for reader, wanted in zip(readers, next_counts([reader.pending for reader in readers], room)):
-                if wanted:
-                    chunk, examples = reader.take(wanted)
-                    taken[reader].setdefault(chunk, []).append(examples)
-                    room -= wanted
-        return {reader: chunks for reader, chunks in taken.items() if chunks}, ends_pass
-
-    def _refill(self, readers: list[DatasetReader]) -> bool:
-        """Have every reader that can hold examples. Returns whether the pass is over."""
-        for reader in readers:
-            if not reader.refill():
-                reader.check_not_empty()
-                reader.state.is_finished = True
-        # A lane that was dealt none of a tiny dataset has not exhausted it.
-        states = [reader.state for reader in readers if reader.state.has_rows or not reader.state.is_finished]
-        return self.mix.end([0 if state.is_finished else inf for state in states]) < inf
 
     def _planned(self, taken: _Taken, rng: np.random.Generator) -> Rows:
         sides = self.task.encoder.sequences_per_example
@@ -206,19 +177,16 @@ class LiveBuffers:
             reader.state.training_rows += rows
         return self.task.rows(store, plan)
 
-    def _start_pass(self, readers: list[DatasetReader]) -> None:
-        """Datasets that ran out start again. The rest go on, so that a large one is read to its end in time."""
-        now = max(reader.state.spent / weight for reader, weight in zip(readers, self.mix.weights))
-        for reader in readers:
-            if reader.chunk is None:
-                reader.start_over()
-            reader.state.is_finished = False
-        if all(reader.chunk is None for reader in readers):
-            for reader, weight in zip(readers, self.mix.weights):
-                reader.state.spent = now * weight
+
+def _taken(readers: list[DatasetReader], wanted: Iterator[tuple[DatasetReader, int]]) -> _Taken:
+    taken: _Taken = {reader: {} for reader in readers}
+    for reader, count in wanted:
+        chunk, examples = reader.take(count)
+        taken[reader].setdefault(chunk, []).append(examples)
+    return {reader: chunks for reader, chunks in taken.items() if chunks}
 
 
-def _grouped(rows: Rows, rules: Rules) -> Rows:
+def grouped(rows: Rows, rules: Rules) -> Rows:
     """With `batch_tokens`, each row that is served is a whole batch."""
     return in_token_batches(rows, rules.token_batches) if rules.token_batches and len(rows.lengths) else rows
 

@@ -152,6 +152,13 @@ class DatasetReader:
         self._start_cycle((self._cursor.cycle // cycles + 1) * cycles)
         self.state.has_rows = False
 
+    def repeat(self) -> None:
+        """`refill`, starting over if need be. A cycle of a tiny dataset may deal this lane nothing."""
+        for _ in range(self._lane.count):
+            if not self.refill():
+                self.start_over()
+        self.refill()
+
     def check_not_empty(self) -> None:
         """One lane's share may well be empty, but not as many times as there are lanes."""
         report, times = self.state.report, self.state.cursor.cycle // self._selector.cycles + 1

@@ -18,6 +18,7 @@ from tuning_data.config.effects import keys_of_the_result
 from tuning_data.errors import printable, show
 from tuning_data.hashing import digest
 from tuning_data.pipeline import Pipeline
+from tuning_data.plan.phases import phases_of
 from tuning_data.read.code_digest import code_digest
 from tuning_data.read.files import File
 from tuning_data.read.shards import reading
@@ -118,6 +119,7 @@ def of_stream(pipeline: Pipeline, looks: list[FirstLook]) -> Fingerprint:
         "packing": config.packs and "packing" in task.support.uses,
         "mix": "interleave" if config.interleaves and len(looks) > 1 else "concat",
         "encoder_decoder": task.support.encoder_decoder,
+        "phases": [(phase.size, phase.mix.weights) for phase in phases_of(config)],
     }
     eos = pipeline.tokenizer.eos_token_id
     added = None if task.support.reads_conversations else eos, task.planner.bos_id if config.bos_every_row else None

@@ -17,6 +17,18 @@ class Lane(NamedTuple):
     index: int = 0  # type: ignore[assignment]
     count: int = 1  # type: ignore[assignment]
     epoch: int = 0
+    stride: int = 1
+
+    def share_of(self, start: int, stop: int) -> range:
+        """If these slots are numbered from 0 lane by lane, the numbers of its own."""
+
+        def in_lanes_before(lane: int, slot: int) -> int:
+            rounds, rest = divmod(slot, self.count * self.stride)
+            return rounds * lane * self.stride + min(rest, lane * self.stride)
+
+        return range(
+            *(in_lanes_before(lane, stop) - in_lanes_before(lane, start) for lane in (self.index, self.index + 1))
+        )
 
     @property
     def seed_text(self) -> Literally:

@@ -10,15 +10,18 @@ from tuning_data.hashing import digest
 from tuning_data.indexed.prepare import Prepared, prepare_indexed
 from tuning_data.pipeline import Pipeline
 from tuning_data.plan.mix import Mix, set_shares
+from tuning_data.plan.phases import phases_of
 from tuning_data.ranks import is_main_process
 from tuning_data.report import Report
 from tuning_data.stream import fingerprint
-from tuning_data.stream.buffers import LiveBuffers, SavedBuffers
+from tuning_data.stream.buffers import LiveBuffers
 from tuning_data.stream.dataset_reader import StreamedDataset
 from tuning_data.stream.first_look import FirstLook, SizeUnit, first_looks
 from tuning_data.stream.held_out import stream_evaluation
+from tuning_data.stream.phases import phase_reports
 from tuning_data.stream.position import POSITION_VERSION, Position, Rules
 from tuning_data.stream.position_v1 import Version1
+from tuning_data.stream.saved_buffers import SavedBuffers
 from tuning_data.stream.stream import Stream
 
 logger = logging.getLogger(__name__)
@@ -48,19 +51,21 @@ def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
     ]
     rules = Rules(weights=list(mix.weights), seed_names=[str(entry.name) for entry in pipeline.training])
     beginning = Position(POSITION_VERSION, fingerprint.of_stream(pipeline, looks), rules, config.lanes)
-    buffers = LiveBuffers(task, task.planner, mix, datasets)
+    buffers = LiveBuffers(task, task.planner, mix, datasets, phases_of(config))
     return evaluation.with_train(Stream(buffers, task.has_noise, beginning, Version1.of_stream(pipeline, looks)))
 
 
 def report_so_far(pipeline: Pipeline, data: Prepared[Stream]) -> Report:
     """With what the lanes of this process and its workers have read."""
-    reports, training_rows = data.train.progress.counts()
-    if not reports:
+    counts = data.train.progress.counts()
+    if not counts:
         return data.report
-    set_shares(reports, training_rows, pipeline.config.mix_by)
+    reports = {name: own.report for name, own in counts.items()}
+    set_shares(reports, {name: own.training_rows for name, own in counts.items()}, pipeline.config.mix_by)
     for entry in pipeline.training:
         reports[str(entry.name)].repeats = entry.repeats or 1.0
-    return replace(data.report, datasets=reports)
+    phases = phase_reports(phases_of(pipeline.config), [own.phases for own in counts.values()])
+    return replace(data.report, datasets=reports, phases=phases)
 
 
 def _of_saved_rows(pipeline: Pipeline) -> Prepared[Stream]:

@@ -1,6 +1,5 @@
 """Lanes run in workers, and ahead of training. Through small files, the training process learns how far they are."""
 
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 
 from tuning_data.hashing import digest
-from tuning_data.report import DatasetReport
 from tuning_data.store.disk import TemporaryFolder
 from tuning_data.stream.buffers import Counts
 from tuning_data.stream.lanes import Lane, Turns, Worker
@@ -58,18 +56,17 @@ class ProgressFiles:
             if name.order == order and (buffer := next(buffers, None)):
                 yield name.lane, Mark(buffer, rows)
 
-    def counts(self) -> tuple[dict[str, DatasetReport], Counter[str]]:
-        """Each dataset's report and training rows, summed over the lanes of the latest way of splitting the stream."""
+    def counts(self) -> dict[str, Counts]:
+        """By dataset, summed over the lanes of the latest way of splitting the stream."""
         names = sorted(self._names(), key=lambda name: self._file(name).stat().st_mtime_ns)
         names = sorted(name for name in names if (name.workers, name.order) == (names[-1].workers, names[-1].order))
         latest = [(name.lane, entry) for name in names if (entry := next(self._latest_first(name), None))]
-        reports: dict[str, DatasetReport] = {}
-        rows: Counter[str] = Counter()
+        sums: dict[str, Counts] = {}
         for entry in dict(sorted(latest, key=lambda each: each[1].buffer.rows)).values():
             for dataset, counts in entry.counts.items():
-                reports.setdefault(dataset, DatasetReport()).add(counts.report)
-                rows[dataset] += counts.training_rows
-        return reports, rows
+                if sums.setdefault(dataset, counts) is not counts:
+                    sums[dataset].add(counts)
+        return sums
 
     def _names(self) -> list[_Name]:
         return [_Name(*map(int, file.name.split("-"))) for file in self._folder.glob("*")]

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from tuning_data.forks import use_one_thread_in_dataloader_worker
 from tuning_data.ranks import is_main_process
 from tuning_data.store.rows import Rows, as_dicts, with_seq_lengths
-from tuning_data.stream.buffers import Buffer, LiveBuffers, SavedBuffers
+from tuning_data.stream.buffers import Buffer, LiveBuffers
 from tuning_data.stream.lane_rows import LaneRows, Row
 from tuning_data.stream.lanes import Lane, Turns, Worker
 from tuning_data.stream.position import EDITION, BufferStart, Mark, Position, Rules
 from tuning_data.stream.position_v1 import Version1
 from tuning_data.stream.progress import ProgressFiles
+from tuning_data.stream.saved_buffers import SavedBuffers
 from tuning_data.tasks.token_batches import TokenBatches
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,9 @@ class Stream:
         indices = turns.lanes_of(worker, position.served, batch_size)
         if worker.index == 0 and not turns.are_apart(worker.count, position.served, batch_size):
             _warn_of_shared_lanes(turns, len(indices), worker.count, batch_size)
-        marks = {Lane(index, turns.lanes, worker.epoch): position.marks.get(index, Mark()) for index in indices}
+        marks = {
+            Lane(index, turns.lanes, worker.epoch, turns.stride): position.marks.get(index, Mark()) for index in indices
+        }
         states = {lane: mark.buffer.state for lane, mark in marks.items()}
         lanes = {}
         for (lane, mark), buffers in zip(marks.items(), self.buffers.of_lanes(states, position.rules, worker.index)):

@@ -19,7 +19,7 @@ class PlannedRows:
 
     def __init__(self, store: TokenStore, plan: Plan) -> None:
         self._store, self._plan = store, plan
-        self.lengths = plan.row_lengths
+        self.lengths, self.phase_sizes = plan.row_lengths, plan.phase_sizes
 
     def origins(self, rows: np.ndarray) -> Origins:
         """An added BOS counts with the piece after it, and a pair's two sides count as one piece."""

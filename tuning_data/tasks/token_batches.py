@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Annotated, Any
 
 import msgspec
@@ -9,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tuning_data.plan.batch import token_batches
+from tuning_data.plan.seeds import generator
 from tuning_data.ranks import is_main_process
 from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged, offsets_of, ranges
@@ -33,8 +36,16 @@ def in_token_batches(rows: Rows, batches: TokenBatches) -> Rows:
         rows = _DocumentRows(rows)
     if (longest := int(rows.lengths.max())) > batches.budget and is_main_process():  # as a `tokenized_path` may have
         logger.warning("Some batches exceed `batch_tokens`, as a row has %s tokens. Raise it.", f"{longest:,}")
-    groups = token_batches(rows.lengths, batches.budget, flatten=batches.flatten, multiple=batches.multiple)
-    return _BatchRows(rows, groups)
+    grouped = partial(token_batches, budget=batches.budget, flatten=batches.flatten, multiple=batches.multiple)
+    if not rows.phase_sizes:
+        return _BatchRows(rows, grouped(rows.lengths), ())
+    phases = []
+    for first, stop in pairwise(np.unique(offsets_of(rows.phase_sizes)).tolist()):
+        own = grouped(rows.lengths[first:stop])
+        # Batches come sorted by length, and no trainer shuffles phases.
+        order = generator(0, "batches", first, stop).permutation(len(own))
+        phases.append(Ragged(own.values + first, own.offsets).take(order))
+    return _BatchRows(rows, Ragged.concatenate(phases), list(map(len, phases)))
 
 
 class _DocumentRows:
@@ -50,6 +61,7 @@ class _DocumentRows:
         self.lengths, self._pack_of = documents.values, documents.owners
         edges = offsets_of(self.lengths)
         self._starts = edges[:-1] - edges[documents.offsets[self._pack_of]]  # within their packs
+        self.phase_sizes = np.diff(documents.offsets[offsets_of(packs.phase_sizes)]).tolist()
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         packs, starts = self._locate(rows)
@@ -76,8 +88,8 @@ class _DocumentRows:
 class _BatchRows:
     """Groups of rows, each as one packed row."""
 
-    def __init__(self, rows: Rows, groups: Ragged) -> None:
-        self._rows, self._groups = with_seq_lengths(rows), groups
+    def __init__(self, rows: Rows, groups: Ragged, phase_sizes: Sequence[int]) -> None:
+        self._rows, self._groups, self.phase_sizes = with_seq_lengths(rows), groups, phase_sizes
         self.schema = self._rows.schema
         self.lengths = np.add.reduceat(rows.lengths[groups.values], groups.offsets[:-1])
 
