@@ -21,6 +21,7 @@ from tuning_data.indexed.nodes import POLL_SECONDS, Nodes, Note
 from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_alone, is_first_on_node
 from tuning_data.store.disk import CannotWrite, write_whole, writing
+from tuning_data.store.tokenized_path import is_vacant
 
 # A rank builds by itself when its node's first rank has not begun after this long, as it may never mean to.
 ABSENT_BUILDER_SECONDS = 120
@@ -37,7 +38,9 @@ def turn_to_build(pipeline: Pipeline) -> Iterator[None]:
     lock = pipeline.cache_dir / "locks" / f"{digest(names)}.lock"
     nodes, note_file = Nodes(key), _note_file(key)
     if note_file and not is_first_on_node() and _wait_for_builder(note_file, nodes):
-        yield
+        # The note may be of this job's earlier use of the same recipe, with no folder or another.
+        with _turn(lock) if saved and is_vacant(Path(saved).expanduser()) else nullcontext():
+            yield
     else:
         with nodes.announced(), _noted(note_file) if note_file else nullcontext(), _turn(lock):
             yield
