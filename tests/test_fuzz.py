@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.phased import PHASED
 from tests.read.test_providers import SPELLINGS
 from tests.samples import ROOT, chat, numbered, reply, template, user, write_jsonl
 from tuning_data import ConfigError, DataError, DataModule, DatasetConfig
@@ -105,6 +106,7 @@ CONFIGS = [
             "datasets": [OURS | {"handlers": [{"name": "template", "template": "x"}]}, "b"],
             "chat_template": "{{ 1 }}",
             "stage": "sft",
+            "phases": [{"size": 2, "weights": {"a": 1}}, {"weights": {"a": 1, "b": 2}}],
         },
     },
     {
@@ -265,6 +267,20 @@ def test_stream_positions(make):
 
     samples = (ROOT / "tests" / "formats" / version / "stream.json" for version in ("v1", "v2"))
     fuzz([json.loads(sample.read_text())["position"] for sample in samples], attempt, 2 * ROUNDS)
+
+
+def test_stream_positions_with_phases(make):
+    data = make(**PHASED, streaming=True, buffer_size=8, stop="all_exhausted")
+    begun = data.train_dataloader(8)
+    assert len(list(islice(begun, 19))) == 19
+
+    def attempt(state):
+        position, loader = begun.state_dict(), data.train_dataloader(8)
+        position["marks"]["0"]["buffer"]["state"]["phases"] = state
+        loader.load_state_dict(position)
+        list(islice(loader, 8))
+
+    fuzz([begun.state_dict()["marks"]["0"]["buffer"]["state"]["phases"]], attempt)
 
 
 def test_a_position_that_is_not_json_is_refused(make):

@@ -40,6 +40,17 @@ def test_a_trainer_sees_the_phases_in_order_also_after_a_resume(make, llama2, ki
     assert trained(KINDS, (0, 4, 2), "out/checkpoint-19") == steps[19:]
 
 
+@pytest.mark.parametrize(
+    ("kind", "words"), [("indexed", "end at about the steps 10, 13"), ("streamed", "before the last")]
+)
+def test_a_run_that_is_too_short_for_its_phases_is_told(make, llama2, kind, words, caplog):
+    for steps in (13, 5):
+        assert words not in caplog.text
+        data = make(tokenizer=llama2, **PHASED, **KINDS_OF_DATA[kind])
+        steps_of(KINDS, data, tiny_llama(llama2), **hardware(0, 8, 2), max_steps=steps, save_strategy="no")
+    assert words in caplog.text
+
+
 def test_an_endless_saved_stream_says_that_it_repeats(make, llama2, caplog):
     data = make(tokenizer=llama2, **PHASED, **KINDS_OF_DATA["saved and streamed"])
     ids = ids_of(steps_of(KINDS, data, tiny_llama(llama2), max_steps=7, per_device_train_batch_size=40))
@@ -142,5 +153,5 @@ def test_a_sampler_that_reorders_is_refused(make, llama2):
 
 
 def test_a_loader_that_hides_its_sampler_is_said_to_be_unchecked(caplog):
-    OrderCheck().on_train_begin(None, None, None, train_dataloader=SimpleNamespace())
+    OrderCheck([1]).on_train_begin(None, None, None, train_dataloader=SimpleNamespace())
     assert "is not checked" in caplog.text

@@ -26,6 +26,11 @@ _FOLLOWING = 40  # batches that are compared; most cases begin another pass with
 _UNWEIGHTED = {"datasets": ["long.jsonl", "long.jsonl.gz", "small"]}
 _BY_ROWS = PT | {"datasets": [{"path": "text.jsonl", "subsample": 0.5, "subsample_by": "rows"}]}
 _SPOOLED = {"datasets": ["long.jsonl.gz", {"path": "array.json", "repeats": 1.5}, "table.parquet"]}
+_PHASED = {
+    "datasets": ["long.jsonl", "chats.jsonl"],
+    "phases": [{"size": 90, "weights": {"long": 3, "chats": 1}}, {"size": 60, "weights": {"long": 1, "chats": 2}}],
+    "stop": "all_exhausted",
+}
 # The recipe; who reads it; ranks; DataLoader workers; and the batches that each rank has had when it stops.
 CASES = {
     "plain_file": ({"datasets": ["long.jsonl"], "eval_size": 0.1}, "loop", 1, 0, 115),
@@ -45,6 +50,7 @@ CASES = {
     # Since version 2.
     "spooled_mix": (_SPOOLED | {"lanes": 3}, "loop", 1, 2, 61),
     "token_batches": (_SPOOLED | {"lanes": 2, "max_length": 128, "batch_tokens": 300}, "trainer", 1, 0, 25),
+    "phases": (_PHASED | {"lanes": 2, "packing": True, "max_length": 200}, "loop", 1, 0, 25),
     "two_ranks_spooled": (_SPOOLED | {"lanes": 3, "packing": True, "max_length": 200}, "loop", 2, 0, 21),
 }
 

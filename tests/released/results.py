@@ -83,6 +83,7 @@ def digests_of(keys, tokenizers):
     results = {"rows": list(data.train_dataset), "evaluation": {name: list(own) for name, own in evaluation.items()}}
     results["report"] = data.report.to_dict()
     del results["report"]["shared_tokens"], results["report"]["sharing_needs"]  # an estimate, which may improve
+    assert results["report"].pop("phases") == []
     for own in results["report"]["datasets"].values():  # wording, and the cache's place, may change
         own["bad_rows"], own["rejected_file"] = [message.split(": ")[0] for message in own["bad_rows"]], None
     loader = data.train_dataloader(1 if "batch_tokens" in keys else 3)

@@ -1,12 +1,16 @@
-"""Keeping a trainer from reordering indexed rows, so that the `phases` reach the model one after another."""
+"""Seeing to it that the `phases` reach the model, and one after another."""
 
 import logging
+from collections.abc import Sequence
 from itertools import chain, islice
+from math import ceil
 from typing import Any
 
+import numpy as np
 from transformers import TrainerCallback
 
 from tuning_data.adapters.lazy_dataset import TextDataset
+from tuning_data.adapters.serving import Serving
 from tuning_data.adapters.settings import Settings
 from tuning_data.errors import ConfigError
 
@@ -39,7 +43,10 @@ def never_shuffled(dataset: Any) -> Any:
 
 
 class OrderCheck(TrainerCallback):
-    """Looks at the sampler that the trainer has ended up with, which a subclass or a later setting may have changed."""
+    """Looks at the sampler and the steps that the trainer has ended up with. `sizes` are the phases' rows."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._sizes = sizes
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         batches = getattr(train_dataloader, "batch_sampler", None)
@@ -53,3 +60,23 @@ class OrderCheck(TrainerCallback):
                 f"The trainer's {type(getattr(batches, 'sampler', batches)).__name__} would reorder the `phases`. "
                 "Leave `train_sampling_strategy` and `shuffle_dataset` as `trainer_kwargs` has set them."
             )
+        steps = len(train_dataloader) / args.gradient_accumulation_steps
+        if state.max_steps < steps and args.process_index == 0:
+            ends = np.cumsum(self._sizes) * steps / sum(self._sizes)
+            logger.warning(
+                "Training stops after %s steps, before the `phases` are over: they end at about the steps %s.",
+                state.max_steps,
+                ", ".join(str(ceil(end)) for end in ends),
+            )
+
+
+class ReachCheck(TrainerCallback):
+    """How many steps the phases of a stream take is known only afterwards."""
+
+    def __init__(self, serving: Serving) -> None:
+        self._serving = serving
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        phases = self._serving.report.phases
+        if phases and not (phases[-1].served or phases[-1].note) and args.process_index == 0:
+            logger.warning("Training ended before the last of the `phases`. Raise `max_steps`, or lower their `size`s.")

@@ -12,7 +12,7 @@ from transformers import TrainerCallback
 from tuning_data.adapters.batching import Batching, BatchLayoutCallback, batching_for
 from tuning_data.adapters.embeddings import EmbeddingsCallback
 from tuning_data.adapters.metric_names import MetricNamesCallback
-from tuning_data.adapters.phase_order import OrderCheck, never_shuffled, set_for_phases
+from tuning_data.adapters.phase_order import OrderCheck, ReachCheck, never_shuffled, set_for_phases
 from tuning_data.adapters.serving import Serving, one_or_many
 from tuning_data.adapters.settings import (
     BY_LENGTH,
@@ -66,12 +66,13 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     elif isinstance(train, Stream):
         start, may_be_cut = train.start(token_batches), _may_be_cut(serving, args)
         train_dataset = endless_dataset(train, start, task, settings, callbacks, adds_seq_lengths=may_be_cut)
+        callbacks += [ReachCheck(serving)] if pipeline.config.phases else []
     else:
-        train_dataset = serving.for_training(_for_trainer(train, serving, args, batching))
+        train_dataset = serving.for_training(rows := _for_trainer(train, serving, args, batching))
         if trainer_of(task, args).scores == "judged replies":
             train_dataset = without_batch_of_one(train_dataset, settings, is_evaluated=bool(serving.evaluation))
             train_dataset = never_shuffled(train_dataset) if train.phase_sizes else train_dataset
-        callbacks += [OrderCheck()] if train.phase_sizes else []
+        callbacks += [OrderCheck(rows.phase_sizes)] if train.phase_sizes else []
     evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}
     settings.log()
     if not trainer_of(task, args).generates:  # whose batches count replies, not rows
