@@ -114,6 +114,8 @@ class DataModule:
             warning = "`share_prefixes` needs `trainer_kwargs`, which sets up the model. Other batches hold every token"
             is_larger = serving.task.planner.groups_by_prefix
             self._warn([f"{warning}{', so their rows may far exceed `max_length`' if is_larger else ''}."])
+        if serving.pipeline.config.track:
+            self._warn(["`track` needs `trainer_kwargs`, and has no effect on a loop of your own."])
         return serving
 
     def _warn(self, warnings: list[str]) -> None:

@@ -36,6 +36,7 @@ ALLOWED = {
     "adapters/iterable_dataset.py": {"_BaseExamplesIterable", "_ex_iterable"},
     "adapters/loaders.py": {"_is_accelerate_prepared"},  # `tests/stream/test_replicas.py` checks it and the one above
     "adapters/models.py": {"_attn_implementation"},
+    "adapters/tracking/token_losses.py": {"_saved_self", "_saved_target"},  # `test_tracked_losses.py` checks them
     "encode/chat/template_watcher.py": {"_compile_jinja_template"},
     "indexed/workers.py": {"_processes", "_result_queue", "_writer"},  # `tests/indexed/test_stopping.py` uses them
     "read/scripts.py": {"_split_generators", "_generate_examples"},  # what a dataset script is written to have

@@ -50,6 +50,9 @@ class TextDataset(Dataset):
     def select(self, *args: Any, **options: Any) -> Dataset:  # shuffles and splits come through here
         return self._as_own(super().select(*args, **options))
 
+    def add_column(self, *args: Any, **options: Any) -> Dataset:
+        return self._as_own(super().add_column(*args, **options))
+
     def _as_own(self, derived: Dataset) -> Dataset:
         derived.__class__, derived.info.features = type(self), _with_exact_json(derived.features)
         return derived

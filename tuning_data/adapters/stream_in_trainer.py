@@ -47,7 +47,7 @@ def endless_dataset(
     # GRPO and RLOO repeat each prompt across ranks, so every rank reads them all, and resumes by skipping.
     is_split = not trainer_of(task, args).generates
     batch_size = args.train_batch_size if is_split else 1
-    rows = _EndlessRows(stream, start, batch_size, not task.serves_text, adds_seq_lengths)
+    rows = _EndlessRows(stream, start, batch_size, not task.serves_text, adds_seq_lengths, task.config.track)
     callbacks.append(StreamCallback(rows, resumes=args.ignore_data_skip is not True, seeks=is_split))
     if is_split:
         settings.set(args, "ignore_data_skip", args.ignore_data_skip or _SEEKS_INSTEAD, "the stream seeks instead")
@@ -63,6 +63,7 @@ class _EndlessRows:
     batch_size: int
     arrays: bool
     adds_seq_lengths: bool
+    adds_origins: bool
     # Some trainers look at the first row several times as they are built, and each look would cost a buffer.
     first_rows: dict[Worker, Row] | None = field(default_factory=dict)
 
@@ -71,7 +72,8 @@ class _EndlessRows:
 
     def __call__(self, worker: Worker, _edition: int) -> Iterator[Row]:
         options = {"endless": True, "arrays": self.arrays, "adds_seq_lengths": self.adds_seq_lengths}
-        batches, first_rows = self.stream.batches(worker, self.start, self.batch_size, **options), self.first_rows
+        batches = self.stream.batches(worker, self.start, self.batch_size, adds_origins=self.adds_origins, **options)
+        first_rows = self.first_rows
         rows: Iterator[Row] = (row for batch in batches for row in batch.rows)
         if first_rows is not None:
             if worker in first_rows:

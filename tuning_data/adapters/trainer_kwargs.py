@@ -29,6 +29,8 @@ from tuning_data.adapters.sharing.callback import SharingCallback, stop_folding
 from tuning_data.adapters.stock_trainers import is_arguments_of, refuse_unshown_tools, trainer_of
 from tuning_data.adapters.stop_tokens import ReplyTokens, StopTokenCallback, reply_tokens, set_eos_token
 from tuning_data.adapters.stream_in_trainer import endless_dataset
+from tuning_data.adapters.tracking.callback import tracking_callbacks
+from tuning_data.adapters.tracking.datasets import set_for_tracking, tracked_dataset
 from tuning_data.errors import ConfigError, show
 from tuning_data.store.rows import Rows, WithColumn, as_dicts, with_seq_lengths
 from tuning_data.stream.stream import Stream
@@ -59,7 +61,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     callbacks += [BatchLayoutCallback(token_batches.flatten)] if token_batches and not isinstance(train, Stream) else []
     callbacks += [_sharing(serving, model, args)] if pipeline.config.share_prefixes else []
     callbacks += [MetricNamesCallback(list(serving.evaluation))] if len(serving.evaluation) > 1 else []
-    callbacks += [embeddings, stop_tokens]
+    callbacks += [*tracking_callbacks(serving, args), embeddings, stop_tokens]
 
     if train is None:
         train_dataset = None
@@ -68,11 +70,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
         train_dataset = endless_dataset(train, start, task, settings, callbacks, adds_seq_lengths=may_be_cut)
         callbacks += [ReachCheck(serving)] if pipeline.config.phases else []
     else:
-        train_dataset = serving.for_training(rows := _for_trainer(train, serving, args, batching))
-        if trainer_of(task, args).scores == "judged replies":
-            train_dataset = without_batch_of_one(train_dataset, settings, is_evaluated=bool(serving.evaluation))
-            train_dataset = never_shuffled(train_dataset) if train.phase_sizes else train_dataset
-        callbacks += [OrderCheck(rows.phase_sizes)] if train.phase_sizes else []
+        train_dataset = _indexed_dataset(train, serving, settings, batching, callbacks)
     evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}
     settings.log()
     if not trainer_of(task, args).generates:  # whose batches count replies, not rows
@@ -86,6 +84,19 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
         "processing_class": processing_class,
         **({"data_collator": batching.collator} if batching else {}),
     }
+
+
+def _indexed_dataset(
+    train: Rows, serving: Serving, settings: Settings, batching: Batching | None, callbacks: list[Any]
+) -> Any:
+    """This adds to the settings and the callbacks."""
+    rows = _for_trainer(train, serving, settings.args, batching)
+    dataset = tracked_dataset(serving, rows) if serving.pipeline.config.track else serving.for_training(rows)
+    if trainer_of(serving.task, settings.args).scores == "judged replies":
+        dataset = without_batch_of_one(dataset, settings, is_evaluated=bool(serving.evaluation))
+        dataset = never_shuffled(dataset) if rows.phase_sizes else dataset
+    callbacks += [OrderCheck(rows.phase_sizes)] if rows.phase_sizes else []
+    return dataset
 
 
 def _processing_class(serving: Serving, args: Any) -> Any:
@@ -123,6 +134,8 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
     if pipeline.config.phases and serving.train is not None:
         set_for_phases(settings, generates=trainer.generates, streams=isinstance(serving.train, Stream))
     set_for_model(settings, pipeline, trainer, pad_token_id)
+    if pipeline.config.track and serving.train is not None:
+        set_for_tracking(settings)
     if pipeline.config.share_prefixes and getattr(settings.args, "pad_to_multiple_of", None):
         settings.set(settings.args, "pad_to_multiple_of", None, "`share_prefixes` computes no padding")
 

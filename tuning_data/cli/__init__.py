@@ -96,6 +96,18 @@ def evaluate(
     run_evaluation(recipe, import_modules(imports), reference, as_json=as_json)
 
 
+@app.command(context_settings={"ignore_unknown_options": True})  # so that -1 is told that it is no step
+def trace(
+    output_dir: Annotated[Path, typer.Argument(help="The folder of a run that had `track: true`.")],
+    step: Annotated[int, typer.Argument(help="An optimizer step, as the trainer's log counts them.")],
+    text: Annotated[bool, typer.Option("--text", help="Show each row's text, with the trained tokens marked.")] = False,
+) -> None:
+    """Print file:line for each row that a step held, on all ranks."""
+    from tuning_data.cli.trace import print_trace
+
+    print_trace(output_dir, step, with_text=text)
+
+
 @app.command()
 def merge(
     adapter: Annotated[str, typer.Argument(help="A LoRA adapter's folder or name.")],

@@ -2,19 +2,18 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
 import jinja2
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tuning_data.cli.loading import model_config, print_report, tokenizer_and_processor
+from tuning_data.cli.marked_text import drawable, print_marked, text_console
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import printable
-from tuning_data.indexed.inspection import Collator, Inspection, Sample, Segment, inspect_data
+from tuning_data.indexed.inspection import Collator, Inspection, Sample, inspect_data
 from tuning_data.pipeline import Pipeline
 from tuning_data.settle import for_inspection, for_model, settle, warnings_of
 from tuning_data.store.disk import write_whole, writing
@@ -23,9 +22,6 @@ logger = logging.getLogger(__name__)
 
 _STREAM_SAMPLE = 10_000
 _RUN_CHARS = 600
-_STYLES = {"trained": "bold green", "context": "dim", "cut": "red strike"}
-_WITHOUT_COLOUR = {"trained": "«{}»", "context": "{}", "cut": "[cut: {}]"}
-_IN_ASCII = str.maketrans({"«": "[trained: ", "»": "]", "…": "...", "█": "#"})
 
 
 def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: bool, html: Path | None) -> Inspection:
@@ -62,12 +58,9 @@ def _noise_of(pipeline: Pipeline) -> Collator | None:
 
 
 def _print(inspection: Inspection) -> None:
-    console = Console(highlight=False, soft_wrap=True)
-    in_colour = console.color_system is not None and not console.no_color
-    marks = _IN_ASCII if console.options.ascii_only else {}  # as it is for any encoding but UTF-8
+    console = text_console()
     for sample in inspection.samples:
-        console.print(Text(_title(sample), "bold cyan"))
-        console.print(Text.assemble(*(_run(run, in_colour, marks) for run in sample.runs)), end="\n\n")
+        print_marked(console, _title(sample), sample.runs, _RUN_CHARS)
     print_report(inspection.report)
     console.print()
 
@@ -77,7 +70,7 @@ def _print(inspection: Inspection) -> None:
         histogram.add_row(
             f"{each.shortest:,}-{each.longest:,}",
             f"{each.rows:,}",
-            Text("█".translate(marks) * round(30 * each.rows / most), "cyan", justify="left"),
+            Text(drawable(console, "█") * round(30 * each.rows / most), "cyan", justify="left"),
         )
     losses = _table("max_length", "rows too long", "trained tokens lost")
     for loss in inspection.losses:
@@ -90,18 +83,7 @@ def _print(inspection: Inspection) -> None:
 
 
 def _title(sample: Sample) -> str:
-    return (
-        printable(f"{sample.place} {sample.side}".strip())
-        + f" ({sample.tokens:,} tokens, {sample.trained_tokens:,} trained)"
-    )
-
-
-def _run(run: Segment, in_colour: bool, marks: Mapping[int, str]) -> tuple[str, str]:
-    text = run.text
-    if len(text) > _RUN_CHARS:
-        text = text[: _RUN_CHARS // 2] + " … ".translate(marks) + text[-_RUN_CHARS // 2 :]
-    text = printable(text)
-    return text if in_colour else _WITHOUT_COLOUR[run.state].translate(marks).format(text), _STYLES[run.state]
+    return f"{sample.place} {sample.side}".strip() + f" ({sample.tokens:,} tokens, {sample.trained_tokens:,} trained)"
 
 
 def _table(*titles: str) -> Table:

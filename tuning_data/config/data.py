@@ -76,6 +76,7 @@ class DataConfig(SharedOptions):
     streaming: Annotated[bool, Affects.SERVING] = False
     buffer_size: Annotated[PositiveInt, Affects.SERVING] = 16384
     lanes: Annotated[Annotated[int, Field(ge=1, le=MAX_LANES)] | None, Affects.SERVING] = None
+    track: Annotated[bool, Affects.SERVING] = False
     seed: Annotated[int, Field(ge=0, lt=2**63), Affects.PLAN] = 42
     num_workers: Annotated[NonNegativeInt | None, Affects.MACHINE] = None
     executor: Annotated[Literal["local", "ray"], Affects.MACHINE] = "local"

@@ -167,11 +167,15 @@ def _noisy_samples(
 
 
 def _runs(tokenizer: Any, ids: np.ndarray, states: np.ndarray) -> list[Segment]:
+    return segments_of(partial(tokenizer.decode, clean_up_tokenization_spaces=False), ids, states)
+
+
+def segments_of(decode: Callable[[list[int]], str], ids: np.ndarray, states: np.ndarray) -> list[Segment]:
     """Each segment is decoded after what precedes it, or SentencePiece would drop its first space."""
     runs, stop, shown = [], 0, 0
     for state, group in groupby(states.tolist()):
         stop += len(list(group))
-        text = tokenizer.decode(ids[:stop].tolist(), clean_up_tokenization_spaces=False)
+        text = decode(ids[:stop].tolist())
         runs.append(Segment(text[shown:], state))
         shown = len(text)
     return runs

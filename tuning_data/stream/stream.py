@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tuning_data.forks import use_one_thread_in_dataloader_worker
 from tuning_data.ranks import is_main_process
+from tuning_data.store.origin_column import with_origins
 from tuning_data.store.rows import Rows, as_dicts, with_seq_lengths
 from tuning_data.stream.buffers import Buffer, LiveBuffers
 from tuning_data.stream.lane_rows import LaneRows, Row
@@ -66,10 +67,12 @@ class Stream:
         endless: bool,
         arrays: bool,
         adds_seq_lengths: bool = False,
+        adds_origins: bool = False,
     ) -> Iterator[Batch]:
         """Until all the worker's lanes have ended a pass, or pass after pass.
 
-        With `arrays`, tokens stay in NumPy. `adds_seq_lengths` gives unpacked rows that column too.
+        With `arrays`, tokens stay in NumPy. `adds_seq_lengths` gives unpacked rows that column too, and
+        `adds_origins` gives every row its origins.
         """
         use_one_thread_in_dataloader_worker()
         turns = position.turns(worker.count, batch_size)
@@ -82,7 +85,7 @@ class Stream:
         states = {lane: mark.buffer.state for lane, mark in marks.items()}
         lanes = {}
         for (lane, mark), buffers in zip(marks.items(), self.buffers.of_lanes(states, position.rules, worker.index)):
-            gather = partial(self._gather, lane, arrays, adds_seq_lengths)
+            gather = partial(self._gather, lane, arrays, adds_seq_lengths, adds_origins)
             noted = self._noted(buffers, worker, lane, position.rules, mark.buffer.rows, endless)
             lanes[lane.index] = LaneRows(noted, mark, gather)
         for start in count(position.served + worker.index * batch_size, worker.count * batch_size):
@@ -110,9 +113,17 @@ class Stream:
                 return
 
     def _gather(
-        self, lane: Lane, arrays: bool, adds_seq_lengths: bool, rows: Rows, indices: np.ndarray, first: int
+        self,
+        lane: Lane,
+        arrays: bool,
+        adds_seq_lengths: bool,
+        adds_origins: bool,
+        rows: Rows,
+        indices: np.ndarray,
+        first: int,
     ) -> list[Row]:
         rows = with_seq_lengths(rows) if adds_seq_lengths else rows
+        rows = with_origins(rows) if adds_origins else rows
         gathered = as_dicts(rows, indices, rows.schema.names, arrays=arrays)
         if self.has_noise:
             for number, row in enumerate(gathered, first):

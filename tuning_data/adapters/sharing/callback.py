@@ -1,18 +1,17 @@
 """When a trainer's models are checked, and when they have our hooks."""
 
-import inspect
-import traceback
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from tuning_data.adapters.models import is_whole, unwrapped
 from tuning_data.adapters.sharing import check
 from tuning_data.adapters.sharing.folding import FOLDING_HOOKS
 from tuning_data.adapters.sharing.hooks import TREE_HOOKS
 from tuning_data.adapters.sharing.trial import fault_in_trial
+from tuning_data.adapters.trainer_frames import trainer_frames
 from tuning_data.adapters.trial import is_on_its_device
 
 
@@ -91,13 +90,6 @@ def stop_folding(model: Any) -> None:
 
 
 def _reference_model() -> Any:
-    """The trainer's attribute or, while the trainer is being built, its argument.
-
-    A callback is not told of the trainer, which alone knows the reference model. But it is called by it.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if isinstance(caller := frame.f_locals.get("self"), Trainer):
-            reference = getattr(caller, "ref_model", frame.f_locals.get("ref_model"))
-            if reference is not None:
-                return reference
-    return None
+    """The trainer's attribute or, while the trainer is being built, its argument."""
+    references = (getattr(names["self"], "ref_model", names.get("ref_model")) for names in trainer_frames())
+    return next((reference for reference in references if reference is not None), None)
