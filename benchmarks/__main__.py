@@ -70,6 +70,21 @@ class Bench:
         ]
         yield self._packs("A step of Alpaca rows in packs of 1,024", rows, 1024, 8)
 
+    def tracking(self) -> Iterator[Line]:
+        rows, files = self._rows("chat_5k.jsonl"), [self.scratch / "a.jsonl", self.scratch / "b.jsonl"]
+        for first, file in enumerate(files):
+            corpus.write_jsonl(file, rows[first:400:2])
+        # Freed memory is kept, or page faults would take half of a step, and vary by more than is to be measured.
+        env = "env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={8 << 30}"
+        for trainer in ("SFTTrainer", "Trainer"):
+            (own,) = self._medians([*env, *call("tracking", "step", files=files, tokenizer=SMOL, trainer=trainer)])
+            yield (
+                f"A step of `{trainer}` with `track`",
+                f"{own['seconds']:.3f} s; {own['rows']:,.0f} bytes of origins and {own['text']:,.0f} of text",
+                f"without: {own['untracked']:.3f} s",
+                f"{own['seconds'] / own['untracked']:.3f} times",
+            )
+
     def chat(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
         peers = {"TRL": call("peers", "prepare", **keys)}
