@@ -52,7 +52,7 @@ def test_registered_and_passed_functions(make, smol):
             "a.jsonl:2: handler '<lambda>' failed: ZeroDivisionError",
         ),
         ({"name": "template", "template": "{{ row.get('missing') }}"}, "null value"),
-        (lambda row: [row], "must return a dict"),
+        (lambda row: (row,), "must return a dict"),
         ({"name": "select_columns", "columns": "reply"}, "no column 'reply'; the row has .*'answer'"),
         ({"name": "rename_columns", "columns": {"junk": "answer"}}, "'answer' exists already"),
         ({"name": "duplicate_column", "column": "junk", "to": "answer"}, "'answer' exists already"),

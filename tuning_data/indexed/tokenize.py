@@ -124,7 +124,7 @@ class _DatasetShards:
             result = self.cache.write(bundle.digest, result)
         shard = CachedShard(result)
         self.bad_rows.check(shard, place, rows)
-        bundle.members[-1].facts.rows = len(shard.open().row_lines) - starts[-1].from_row
+        bundle.members[-1].facts.rows = shard.open().source_count - starts[-1].from_row
         self.shards.append((shard, *starts))
         note_use(result, self.name)
         return result

@@ -25,6 +25,7 @@ _NOTES = {
         "with a tool result that reads as another call's, since the template shows no ids; give each call its result"
     ),
     RowFlag.SPLIT: "split into several rows that fit `max_length`",
+    RowFlag.HAS_SIBLINGS: "that a handler made, several from one; each counts as a row read",
 }
 
 
@@ -42,7 +43,7 @@ class RowLedger:
         keys, flags, example_rows = [], [], []
         rejections: list[tuple[str, np.ndarray]] = []
         self._notes: dict[str, list[np.ndarray]] = {}
-        first_row = 0
+        first_row, selected, wanted = 0, 0, config.max_samples
         for shard in store.scan(shards):
             keys.append(shard.row_keys.copy())
             flags.append(shard.row_flags.copy())
@@ -51,8 +52,10 @@ class RowLedger:
             for note, rows in shard.notes.items():
                 self._notes.setdefault(note, []).append(np.array(rows) + first_row)
             first_row += len(shard.row_keys)
-        self.keys = np.concatenate(keys)[: config.max_samples]
-        self.flags = np.concatenate(flags)[: config.max_samples]
+            selected += shard.rows_from(wanted)
+            wanted = wanted and max(wanted - shard.source_count, 0)
+        self.keys = np.concatenate(keys)[:selected]
+        self.flags = np.concatenate(flags)[:selected]
         all_rows = np.concatenate(example_rows)
         self.example_rows = all_rows[: np.searchsorted(all_rows, len(self.keys))]
         self.first_sequence = int(store.first_sequences[shards.start])

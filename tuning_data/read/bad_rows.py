@@ -18,7 +18,7 @@ from tuning_data.store.token_store import ShardHandle
 
 logger = logging.getLogger(__name__)
 
-# From a row's position among those that were encoded, and its line within the shard, to where a user finds it.
+# From a source row's position among those that were encoded, and its line within the shard, to where a user finds it.
 Place = Callable[[int, int], str]
 
 
@@ -29,9 +29,9 @@ class _Entry(msgspec.Struct, array_like=True):
     row: msgspec.Raw
 
 
-def bad_row_entry(error: BadRow, codec: Codec, raw: object) -> bytes:
+def bad_row_entry(message: str, codec: Codec, raw: object) -> bytes:
     """With the row as it was written, so that its source need not be read again to show it."""
-    message = str(error).encode(errors="backslashreplace").decode()
+    message = message.encode(errors="backslashreplace").decode()
     return msgspec.json.encode(_Entry(message, msgspec.Raw(_as_written(codec, raw))))
 
 
@@ -46,9 +46,8 @@ def _as_written(codec: Codec, raw: object) -> bytes:
 
 
 def count_bad_rows(encoded: EncodedShard, rows: int | None = None) -> int:
-    """Among the first `rows`."""
-    bad = encoded.rejections.get(BAD_ROW, ())
-    return len(bad) if rows is None else bisect_left(bad, rows)
+    """Among those from the first `rows` source rows."""
+    return bisect_left(encoded.rejections.get(BAD_ROW, ()), encoded.rows_from(rows))
 
 
 class _Found(NamedTuple):
@@ -58,9 +57,11 @@ class _Found(NamedTuple):
 
     def entries(self, limit: int | None = None) -> Iterator[tuple[str, _Entry]]:
         encoded = self.shard.open()
-        for number, row in enumerate(encoded.rejections[BAD_ROW][: self.bad_rows][:limit].tolist()):
-            entry = msgspec.json.decode(encoded.bad_rows[number].data, type=_Entry)
-            yield self.place(row, int(encoded.row_lines[row])), entry
+        rows = encoded.rejections[BAD_ROW][: self.bad_rows][:limit]
+        for number, (source, line) in enumerate(
+            zip(encoded.sources_of(rows).tolist(), encoded.row_lines[rows].tolist())
+        ):
+            yield self.place(source, line), msgspec.json.decode(encoded.bad_rows[number].data, type=_Entry)
 
 
 class BadRows:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tuning_data.config import DatasetConfig
-from tuning_data.errors import BadRow, ConfigError, Dropped, show
+from tuning_data.errors import BadRow, ConfigError, show
 from tuning_data.read.column_names import NEEDED, ColumnNames, Found
 from tuning_data.read.columns import (
     as_flag,
@@ -15,7 +15,6 @@ from tuning_data.read.columns import (
     find_column,
     is_list_of_messages,
     plain_name,
-    without_blanks,
 )
 from tuning_data.read.context import ContextReader
 from tuning_data.read.handlers import Handler
@@ -60,7 +59,7 @@ class ImageSupport(NamedTuple):
 
 
 class RecordReader:
-    """Turns one dataset's rows into records of one kind: it runs the handlers, finds the columns and reads them.
+    """Turns one dataset's rows into records of one kind: it finds the columns and reads them.
 
     Each public method below is a kind of record, and each task names one, such as `RecordReader.pair`. The kinds of
     the other stages are tried on a row that does not fit, so that the message can say where it would.
@@ -72,12 +71,11 @@ class RecordReader:
         stage: str,
         kinds_by_stage: Mapping[str, RecordKind],
         handlers: Sequence[Handler],
-        tokenizer: Any,
         images: ImageSupport,
     ) -> None:
         self._config, self._stage = config, stage
         self._kind, self._kinds_by_stage = kinds_by_stage[stage], kinds_by_stage
-        self._handlers, self._tokenizer, self._images = handlers, tokenizer, images
+        self._images = images
         self._notes = Notes((name for name, theirs in config.columns.items() if not theirs), handlers)
         self._messages = MessageReader(config.roles, config.columns, self._notes)
         self._column_names = ColumnNames(config)
@@ -87,13 +85,7 @@ class RecordReader:
         self._context = ContextReader(config, self._messages, self._notes)
 
     def __call__(self, row: Record) -> tuple[Record, list[Note]]:
-        """The record, and the notes on its row. Raises `BadRow` or `Dropped`."""
-        if len(row) > 1 or self._handlers:
-            row = without_blanks(row)
-        for handler in self._handlers:
-            if (handled := handler(row, self._tokenizer)) is None:
-                raise Dropped(f"handler {handler.name}")
-            row = handled
+        """The record of a row that has passed the handlers, and the notes on it. Raises `BadRow`."""
         nested = self._column_names.nested
         found, row = self._column_names.find(nested.added_to(row) if nested else row)
         if len(row) > 1 and (found.get("videos") or found.get("audios")):

@@ -1,4 +1,4 @@
-"""Handlers: plain functions that take a row and return a row, or `None` to drop it."""
+"""Handlers: plain functions that take a row and return a row, a list of rows, or `None` to drop it."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -10,14 +10,15 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tuning_data.config.section import listed
-from tuning_data.errors import BadRow, ConfigError, DataError, show, suggest
+from tuning_data.errors import BadRow, ConfigError, DataError, Dropped, show, suggest
 from tuning_data.read.code_digest import VERSIONS, code_digest
 from tuning_data.read.columns import as_structure, as_text, find_column, is_list_of_messages, plain_name, require_column
 from tuning_data.read.shards import Record
 
-HandlerFunction = TypeVar("HandlerFunction", bound=Callable[..., Record | None])
+_Function = Callable[..., Record | list[Record] | None]
+HandlerFunction = TypeVar("HandlerFunction", bound=_Function)
 
-_registry: dict[str, Callable[..., Record | None]] = {}
+_registry: dict[str, _Function] = {}
 
 
 @overload
@@ -42,7 +43,7 @@ class Handler:
     """One entry of a dataset's `handlers`: the function, with the arguments that the recipe gives it."""
 
     name: str
-    function: Callable[..., Record | None]
+    function: _Function
     arguments: dict[str, Any]
     takes_tokenizer: bool
 
@@ -87,7 +88,8 @@ class Handler:
         constants = [each for each in code.co_consts if each != self.function.__doc__] if code else []
         return " ".join(map(str, [*self.arguments.values(), *constants]))
 
-    def __call__(self, row: Record, tokenizer: Any) -> Record | None:
+    def __call__(self, row: Record, tokenizer: Any) -> list[Record]:
+        """The rows that it makes. Raises `Dropped` if there are none."""
         try:
             result = self.function(row, **self.arguments, **({"tokenizer": tokenizer} if self.takes_tokenizer else {}))
         except SystemExit as stop:  # no bad row, which `on_bad_row: skip` would keep skipped
@@ -101,9 +103,14 @@ class Handler:
             if isinstance(error, OSError):  # a service may come back, but the cache keeps a skipped row skipped
                 remedy += " To try skipped rows again, run `tuning-data cache prune --all`."
             raise BadRow(f"handler {self.name!r} failed: {str(cause).rstrip('.')}. {remedy}") from error
-        if not isinstance(result, dict | None):
-            raise BadRow(f"handler {self.name!r} must return a dict or None, not {show(result)}.")
-        return result
+        rows = result if isinstance(result, list) else [] if result is None else [result]
+        for each in rows:
+            if not isinstance(each, dict):
+                what = f"a list that holds {show(each)}" if rows is result else show(result)
+                raise BadRow(f"handler {self.name!r} must return a dict, a list of dicts or None, not {what}.")
+        if not rows:
+            raise Dropped(f"handler {self.name}")
+        return rows
 
 
 @register_handler

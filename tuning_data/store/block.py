@@ -50,11 +50,15 @@ class RowFlag:
     SPLIT = 64  # by `overflow: split`
     RESULT_MISPLACED = 128
     REPLIES_MERGED = 256  # of its rows for each reply, some became one
+    HAS_SIBLINGS = 512  # handlers made it, and others, of one row of the source
 
 
 @dataclass(frozen=True)
 class EncodedShard:
-    """A shard's rows as examples. A row gives any number of them, and each has one sequence, or two for a pair."""
+    """A shard's rows as examples. A row gives any number of them, and each has one sequence, or two for a pair.
+
+    Handlers may make several rows of one *source row*. Places, `max_samples` and a stream's cursors go by source rows.
+    """
 
     tokens: TokenBlock
     example_rows: np.ndarray  # the row that each example came from
@@ -66,3 +70,17 @@ class EncodedShard:
     bad_rows: Ragged = field(default=Ragged.of([], np.uint8))  # for each of those that is bad, JSON of why, and of it
     notes: dict[str, list[int]] = field(default_factory=dict)  # for the report, with the rows that each is about
     file_stamps: bytes | memoryview = b"{}"  # JSON of the `Stamp`s of the files that its rows name, such as images
+    row_sources: np.ndarray | None = None  # each row's source row, unless each source row gave one
+
+    def sources_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.row_sources is None else self.row_sources[rows]
+
+    @property
+    def source_count(self) -> int:
+        return len(self.row_lines) if self.row_sources is None else int(self.row_sources[-1]) + 1
+
+    def rows_from(self, sources: int | None) -> int:
+        """How many rows came from the first so many source rows, or from all."""
+        if sources is None or sources >= self.source_count:
+            return len(self.row_lines)
+        return sources if self.row_sources is None else int(np.searchsorted(self.row_sources, sources))

@@ -21,7 +21,7 @@ from tuning_data.store.disk import CHECKSUM_BYTES, map_file, with_checksum, with
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 8
+CACHE_VERSION = 9
 
 SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"
@@ -93,6 +93,8 @@ def serialize(shard: EncodedShard) -> bytes:
         "notes": _as_json(shard.notes),
         "file_stamps": np.frombuffer(shard.file_stamps, np.uint8),
     }
+    if shard.row_sources is not None:
+        arrays["row_sources"] = shard.row_sources
     batch = pa.record_batch(
         {name: pa.LargeListArray.from_arrays([0, len(array)], array) for name, array in arrays.items()}
     )
@@ -131,4 +133,5 @@ def deserialize(content: bytes | memoryview) -> EncodedShard:
         Ragged(arrays["bad_rows"], arrays["bad_row_offsets"]),
         msgspec.json.decode(arrays["notes"].data),
         arrays["file_stamps"].data,
+        arrays.get("row_sources"),
     )

@@ -57,7 +57,7 @@ class Origins:
 
 
 def place_among(starts: Sequence[ShardStart], row: int, line: int) -> str:
-    """Of the encoded row that has this position, and this line within its shard."""
+    """Of the source row that has this position, and this line within its shard."""
     start = starts[bisect_right(starts, row, key=lambda each: each.from_row) - 1]
     number = start.row and start.row + (row - start.from_row) * start.row_step
     return place(start.file.path, start.line and start.line + line, number, start.offset)

@@ -42,6 +42,10 @@ class Ragged:
         return cls(np.fromiter(chain.from_iterable(lists), dtype, offsets[-1]), offsets)
 
     @classmethod
+    def of_bytes(cls, items: Sequence[bytes]) -> "Ragged":
+        return cls(np.frombuffer(b"".join(items), np.uint8), offsets_of(list(map(len, items))))
+
+    @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
         if len(parts) == 1:
             return parts[0]

@@ -107,7 +107,8 @@ class TokenStore:
         numbers, firsts = np.unique(shards[order], return_index=True)
         for number, own in zip(numbers.tolist(), np.split(order, firsts[1:])):
             shard = self.shard(number)
-            rows = shard.example_rows[local[own]].astype(np.int64)
+            rows = shard.example_rows[local[own]]
+            sources = shard.sources_of(rows).astype(np.int64)
             table = np.array(
                 [
                     (
@@ -121,10 +122,10 @@ class TokenStore:
                     for each in self._starts[number]
                 ]
             )
-            from_row, file, offset, line, row, step = table[np.searchsorted(table[:, 0], rows, "right") - 1].T
+            from_row, file, offset, line, row, step = table[np.searchsorted(table[:, 0], sources, "right") - 1].T
             origins["file"][own], origins["offset"][own] = file, offset
             origins["line"][own] = np.where(line, line + shard.row_lines[rows], 0)
-            origins["row"][own] = np.where(row, row + (rows - from_row) * step, 0)
+            origins["row"][own] = np.where(row, row + (sources - from_row) * step, 0)
         return origins
 
     def source_rows(self, examples: np.ndarray) -> np.ndarray:

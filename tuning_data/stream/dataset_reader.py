@@ -211,7 +211,7 @@ class DatasetReader:
             ledger.note_held_out(self._dataset.held_out)
             self.state.report.add(ledger.report())
             self._bad_rows.record(self.state.report)
-        ends = np.searchsorted(encoded.example_rows[examples], from_rows[1:-1])
+        ends = np.searchsorted(encoded.sources_of(encoded.example_rows[examples]), from_rows[1:-1])
         costs = self._costs(ledger, examples)
         chunk = Chunk(encoded, starts, examples, costs, *self._due_times(np.split(costs, ends), deals))
         chunk.keep(self._shelf)
@@ -225,7 +225,8 @@ class DatasetReader:
         for deal, first in zip(deals, from_rows):
             rng = self._generator("repeats", deal.dealt, self._lane.index)
             drawn.append(first + draw(len(deal.rows), int(len(deal.rows) * share + rng.random()), rng))
-        return ledger.drop(examples, ~np.isin(ledger.example_rows[examples], np.concatenate(drawn)), NOT_DRAWN)
+        sources = ledger.store.shard(0).sources_of(ledger.example_rows[examples])
+        return ledger.drop(examples, ~np.isin(sources, np.concatenate(drawn)), NOT_DRAWN)
 
     def _costs(self, ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
         planner = self._planner

@@ -10,15 +10,15 @@ import numpy as np
 import xxhash
 
 from tuning_data.encode.chat.renderer import RendererDisagrees
-from tuning_data.encode.examples import RecordEncoder
+from tuning_data.encode.examples import Examples, RecordEncoder
 from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncoder
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, Dropped
 from tuning_data.read.bad_rows import bad_row_entry
-from tuning_data.read.notes import Note
+from tuning_data.read.rows import Outcome, ReadRow
 from tuning_data.read.shards import Codec, Record, Shard
 from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
-from tuning_data.store.block import EncodedShard, RowFlag
+from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock
 from tuning_data.store.ragged import Ragged, offsets_of
 from tuning_data.store.stamps import Stamp
 
@@ -31,12 +31,12 @@ _to_json = msgspec.json.Encoder(
 
 @dataclass
 class ShardEncoder:
-    """Takes each row of a shard through three steps: `read` it as a record, make `examples` of that, and tokenize.
+    """Takes each row of a shard through three steps: `read` it as records, make `examples` of each, and tokenize.
 
     A row that a step refuses is noted under its reason, and the others go on.
     """
 
-    read: Callable[[Record], tuple[Record, list[Note]]]
+    read: Callable[[Record], list[Outcome]]
     examples: RecordEncoder
     texts: TextEncoder | SentencePieceEncoder
 
@@ -45,7 +45,7 @@ class ShardEncoder:
     ) -> EncodedShard:
         """Encode shards as one: all of them, or the given rows of each, and only rows whose key is `wanted`.
 
-        Rows count from the first given, and lines from the first of their own shard.
+        Source rows count from the first given, and lines from the first of their own shard.
         """
         raw_rows: list[tuple[int, Any]] = []
         codecs: list[Codec] = []
@@ -60,65 +60,97 @@ class ShardEncoder:
     def _encode(
         self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: Callable[[int], bool] | None
     ) -> EncodedShard:
-        read, encoder, sides = self.read, self.examples, self.examples.sequences_per_example
-        keys, flags, counts = [0] * len(raw_rows), [0] * len(raw_rows), [0] * len(raw_rows)
-        sequences: list[Text | Tokens] = []
-        extras: dict[int, bytes] = {}
-        rejections: dict[str, list[int]] = {}
-        bad_rows, bad_row_ends = bytearray(), [0]
-        stamps: dict[str, Stamp | None] = {}
-        notes: dict[str, list[int]] = {}
-        encoder.start_shard()
-        for row, (_, raw) in enumerate(raw_rows):
-            files: Sequence[str] = ()
+        draft = _ShardDraft(self.examples, wanted)
+        self.examples.start_shard()
+        for source, ((_, raw), codec) in enumerate(zip(raw_rows, codecs)):
             try:
-                record, notes_of_reading = read(codecs[row].parse(raw))
-                keys[row] = xxhash.xxh3_64_intdigest(_json(encoder.identity(record)))
-                if wanted and not wanted(keys[row]):
-                    continue
-                for path in (files := encoder.files_of(record)):  # also of a bad row, which a new file may mend
-                    if path not in stamps:
-                        stamps[path] = Stamp.if_there(path)
-                examples = encoder.encode(record)
-                if not examples.sequences:
-                    raise Dropped(NOTHING_TO_TRAIN)
-                if examples.extras:
-                    extras.update(enumerate(list(map(_json, examples.extras)), len(sequences) // sides))
-            except Dropped as reason:
-                rejections.setdefault(str(reason), []).append(row)
+                made = self.read(codec.parse(raw))
             except BadRow as error:
-                rejections.setdefault(BAD_ROW, []).append(row)
-                bad_rows += bad_row_entry(error, codecs[row], raw)
-                bad_row_ends.append(len(bad_rows))
-                if getattr(error.__cause__, "errno", None) and all(map(stamps.get, files)):
-                    stamps |= dict.fromkeys(files)  # the fault is the disk's, so the next start tries again
-            else:
-                sequences += examples.sequences
-                counts[row], flags[row] = len(examples.sequences), examples.flags
-                if notes_of_reading or examples.notes:
-                    unread = (
-                        str(note) for note in notes_of_reading if isinstance(note, str) or not encoder.reads(note)
-                    )
-                    for note in (*dict.fromkeys(unread), *examples.notes):
-                        notes.setdefault(note, []).append(row)
-        example_rows = np.repeat(np.arange(len(raw_rows), dtype=np.int32), np.array(counts, int) // sides)
+                made = [error]
+            draft.add(source, made, codec, raw)
+        tokens = self.examples.finish(self.texts.encode(draft.sequences))
+        return draft.finished(tokens, np.array([line for line, _ in raw_rows], np.int32))
+
+
+class _ShardDraft:
+    """What has become of a shard's rows so far. Their sequences are tokenized together, at the end."""
+
+    def __init__(self, encoder: RecordEncoder, wanted: Callable[[int], bool] | None) -> None:
+        self._encoder, self._wanted = encoder, wanted
+        self.sequences: list[Text | Tokens] = []
+        self._rows: list[tuple[int, int, int]] = []  # of each: its source row, its flags and how many sequences it has
+        self._keys: list[int] = []
+        self._extras: dict[int, bytes] = {}
+        self._rejections: dict[str, list[int]] = {}
+        self._bad_rows: list[bytes] = []
+        self._stamps: dict[str, Stamp | None] = {}
+        self._notes: dict[str, list[int]] = {}
+
+    def add(self, source: int, made: list[Outcome], codec: Codec, raw: Any) -> None:
+        """The rows that were made of one source row."""
+        first = len(self._rows)
+        for row, outcome in enumerate(made, first):
+            key = flags = count = 0
+            try:
+                if not isinstance(outcome, ReadRow):
+                    raise outcome
+                key = xxhash.xxh3_64_intdigest(_json(self._encoder.identity(outcome.record)))
+                if not self._wanted or self._wanted(key):
+                    examples = self._add_examples(row, outcome)
+                    flags, count = examples.flags, len(examples.sequences)
+            except Dropped as reason:
+                self._rejections.setdefault(str(reason), []).append(row)
+            except BadRow as error:
+                which = f"in row {row - first + 1} of the {len(made)} that handlers made of it, " * (len(made) > 1)
+                self._rejections.setdefault(BAD_ROW, []).append(row)
+                self._bad_rows.append(bad_row_entry(f"{which}{error}", codec, raw))
+            self._keys.append(key)
+            self._rows.append((source, flags if len(made) == 1 else flags | RowFlag.HAS_SIBLINGS, count))
+
+    def _add_examples(self, row: int, read: ReadRow) -> Examples:
+        encoder, stamps = self._encoder, self._stamps
+        for path in (files := encoder.files_of(read.record)):  # also of a bad row, which a new file may mend
+            if path not in stamps:
+                stamps[path] = Stamp.if_there(path)
+        try:
+            examples = encoder.encode(read.record)
+        except BadRow as error:
+            if getattr(error.__cause__, "errno", None) and all(map(stamps.get, files)):
+                stamps |= dict.fromkeys(files)  # the fault is the disk's, so the next start tries again
+            raise
+        if not examples.sequences:
+            raise Dropped(NOTHING_TO_TRAIN)
+        if examples.extras:
+            first = len(self.sequences) // encoder.sequences_per_example
+            self._extras.update(enumerate(list(map(_json, examples.extras)), first))
+        self.sequences += examples.sequences
+        if read.notes or examples.notes:
+            unread = (str(note) for note in read.notes if isinstance(note, str) or not encoder.reads(note))
+            for note in (*dict.fromkeys(unread), *examples.notes):
+                self._notes.setdefault(note, []).append(row)
+        return examples
+
+    def finished(self, tokens: TokenBlock, source_lines: np.ndarray) -> EncodedShard:
+        sides, unknown_id = self._encoder.sequences_per_example, self._encoder.unknown_id
+        sources, flags, counts = np.array(self._rows, np.int32).reshape(-1, 3).T
+        example_rows = np.repeat(np.arange(len(counts), dtype=np.int32), counts // sides)
         sizes = np.zeros(len(example_rows), np.int64)
-        sizes[list(extras)] = list(map(len, extras.values()))
-        tokens = encoder.finish(self.texts.encode(sequences))
-        if encoder.unknown_id is not None and len(unknown := np.flatnonzero(tokens.ids.values == encoder.unknown_id)):
+        sizes[list(self._extras)] = list(map(len, self._extras.values()))
+        if unknown_id is not None and len(unknown := np.flatnonzero(tokens.ids.values == unknown_id)):
             owners = np.searchsorted(tokens.ids.offsets, unknown, "right") - 1
-            notes[_UNSPELT] = np.unique(example_rows[owners // sides]).tolist()
+            self._notes[_UNSPELT] = np.unique(example_rows[owners // sides]).tolist()
         return EncodedShard(
             tokens=tokens,
             example_rows=example_rows,
-            example_extras=Ragged(np.frombuffer(b"".join(extras.values()), np.uint8), offsets_of(sizes)),
-            row_lines=np.array([line for line, _ in raw_rows], np.int32),
-            row_keys=np.array(keys, np.uint64),
-            row_flags=np.array(flags, RowFlag.DTYPE),
-            rejections={reason: np.array(own, np.int32) for reason, own in rejections.items()},
-            bad_rows=Ragged(np.frombuffer(bad_rows, np.uint8), np.array(bad_row_ends)),
-            notes=notes,
-            file_stamps=msgspec.json.encode(stamps),
+            example_extras=Ragged(np.frombuffer(b"".join(self._extras.values()), np.uint8), offsets_of(sizes)),
+            row_lines=source_lines[sources],
+            row_keys=np.array(self._keys, np.uint64),
+            row_flags=flags.astype(RowFlag.DTYPE),
+            rejections={reason: np.array(own, np.int32) for reason, own in self._rejections.items()},
+            bad_rows=Ragged.of_bytes(self._bad_rows),
+            notes=self._notes,
+            file_stamps=msgspec.json.encode(self._stamps),
+            row_sources=sources.copy() if len(sources) > len(source_lines) else None,
         )
 
 

@@ -13,6 +13,7 @@ from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import CommonPrefixes, CutRule, Packing, RowPlanner
 from tuning_data.read.formats import ImageSupport, RecordKind, RecordReader
 from tuning_data.read.handlers import Handler
+from tuning_data.read.rows import RowReader
 from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import TokenStore
 from tuning_data.tasks.shard_encoder import ShardEncoder
@@ -98,7 +99,8 @@ class Task(ABC):
         kinds = {stage: task_class(task_for(stage, encoder_decoder=False)).records for stage in STAGES}
         kinds[self.config.stage] = type(self).records
         images = ImageSupport(self.processor is not None, self.why_no_images)
-        reader = RecordReader(entry, self.config.stage, kinds, handlers, texts.reference.tokenizer, images)
+        records = RecordReader(entry, self.config.stage, kinds, handlers, images)
+        reader = RowReader(handlers, texts.reference.tokenizer, records)
         return ShardEncoder(reader, self.encoder(texts, template, entry, self.processor), texts)
 
 

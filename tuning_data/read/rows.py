@@ -1,0 +1,57 @@
+"""One row of a source, through its dataset's handlers, to the rows that they make of it.
+
+Each of those is a row from here on: it is kept, dropped or bad by itself, and the report counts it.
+"""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tuning_data.errors import BadRow, Dropped
+from tuning_data.read.columns import without_blanks
+from tuning_data.read.formats import RecordReader
+from tuning_data.read.handlers import Handler
+from tuning_data.read.notes import Note
+from tuning_data.read.shards import Record
+
+
+class ReadRow(msgspec.Struct, gc=False):
+    record: Record
+    notes: Sequence[Note] = ()
+
+
+Outcome = ReadRow | BadRow | Dropped
+
+
+@dataclass
+class RowReader:
+    """Gives an outcome for each row that the handlers make, and so at least one."""
+
+    handlers: Sequence[Handler]
+    tokenizer: Any
+    records: RecordReader
+
+    def __call__(self, row: Record) -> list[Outcome]:
+        return self._from_step(0, without_blanks(row) if len(row) > 1 or self.handlers else row)
+
+    def _from_step(self, step: int, row: Record) -> list[Outcome]:
+        try:
+            if step == len(self.handlers):
+                return [ReadRow(*self.records(row))]
+            made = self.handlers[step](row, self.tokenizer)
+            if len(made) > 1 and step + 1 < len(self.handlers):
+                made = list(map(_unshared, made))
+        except (BadRow, Dropped) as refusal:
+            return [refusal]
+        return [outcome for each in made for outcome in self._from_step(step + 1, each)]
+
+
+def _unshared(row: Record) -> Record:
+    """Rows that were made from one hold the same lists and mappings, which a later handler may change in place."""
+    try:
+        return deepcopy(row)
+    except (TypeError, RecursionError) as error:
+        raise BadRow(f"a handler made a row that cannot be copied ({error}). Have it return plain values.") from None
