@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuning_data.config import DataConfig, DatasetConfig
+from tuning_data.config.dataset import BY_ROW
 from tuning_data.config.effects import Affects, keys_that_affect
 from tuning_data.encode.chat.template_setting import template_text
 from tuning_data.encode.chat.turn_tokens import TurnTokens, turn_tokens
@@ -15,6 +16,7 @@ from tuning_data.errors import show
 from tuning_data.hashing import digest
 from tuning_data.plan.run import MERGED_EVAL
 from tuning_data.ranks import is_main_process
+from tuning_data.read.groups import Grouping
 from tuning_data.read.handlers import Handler
 from tuning_data.store.cache import default_cache_dir
 from tuning_data.store.tokenized_path import Manifest
@@ -81,8 +83,15 @@ class Pipeline:
             return self._templates[entry.chat_template]
         return (self.saved and self.saved.chat_template) or own_template(self.tokenizer, self.processor)
 
+    def grouping_of(self, entry: DatasetConfig) -> Grouping | None:
+        """By the dataset's name, since a stream reads the rows that it holds out with a changed `entry`."""
+        kinds = tuple(sorted({each.split_by for each in self.with_held_out_rows} - {BY_ROW}))
+        own = next((each for each in self.training if each.name == entry.name), None)
+        return Grouping(kinds, own.split_by, bool(own.eval_size)) if own and kinds else None
+
     def shard_encoder(self, entry: DatasetConfig) -> ShardEncoder:
-        return self.task.shard_encoder(entry, self.texts, self.template_of(entry), self.handlers_of(entry))
+        template, handlers = self.template_of(entry), self.handlers_of(entry)
+        return self.task.shard_encoder(entry, self.texts, template, handlers, self.grouping_of(entry))
 
     @property
     def chat_template(self) -> str | None:

@@ -12,7 +12,7 @@ def test_both_ways_of_holding_out_take_the_rows_that_sample_lowest(seed):
     _, (ledger,) = planned(shard([2] * 400), eval_size=0.2)
     selector = Selector(ledger.config, seed)
     exact = set(selector.hold_out(ledger, np.arange(400))[1].tolist())
-    one_by_one = set(filter(selector.evaluation_filter()[0], range(400)))
+    one_by_one = {key for key in range(400) if selector.evaluation_filter(0.2)(key, {})}
     assert len(exact) == 80 and 55 < len(one_by_one) < 105 and (exact <= one_by_one or one_by_one <= exact)
 
 

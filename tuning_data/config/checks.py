@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING
 
+from tuning_data.config.dataset import BY_PROMPT, BY_ROW
 from tuning_data.config.stages import OF_SOME_TASKS, REFUSED, TASKS, TRAINED_PARTS, Support, task_for, where_supported
 from tuning_data.errors import show, suggest
 
@@ -35,6 +36,8 @@ def refusals_of_task(config: DataConfig, task: str) -> Iterator[str]:
         if key in REFUSED and key not in support.ignores:
             yield f"`{key}` is not supported {_in(support)}. Remove it.{where_supported(key, support)}"
     training, evaluation = config.resolved()
+    if not support.reads_conversations and any(entry.eval_size and entry.split_by == BY_PROMPT for entry in training):
+        yield f"`split_by: prompt` is not supported {_in(support)}, whose rows have no prompt. Name a column instead."
     for entry, (key, value) in product(training + evaluation, TRAINED_PARTS.items()):
         if getattr(entry, key) != value or key not in support.uses:
             continue
@@ -129,6 +132,9 @@ def _idle_conditions(config: DataConfig) -> Iterator[tuple[tuple[str, ...], str]
         yield ("pack_documents", "isolate_documents"), "without `packing`"
     if not evaluates:
         yield ("merge_eval",), "without `eval_size` or `eval_datasets`"
+    in_use = {BY_ROW, *(entry.split_by for entry in training if entry.eval_size)}
+    if any(section.split_by not in in_use for section in (config, *config.datasets, *config.eval_datasets)):
+        yield ("split_by",), "where no `eval_size` goes with it"
     if any("subsample_by" in entry.changed_keys() and not entry.subsample for entry in training + evaluation):
         yield ("subsample_by",), "without `subsample`"
 

@@ -23,6 +23,8 @@ Paths = Annotated[list[PathText], BeforeValidator(listed, json_schema_input_type
 
 # The names that `chat_template` takes.
 CHATML, OWN_OR_CHATML = "chatml", "own_or_chatml"
+# The values of `split_by` that name no column.
+BY_ROW, BY_PROMPT = "row", "prompt"
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function_call")
 COLUMNS = (
@@ -63,6 +65,7 @@ class SharedOptions(Section):
     response_template: Annotated[NonEmptyText | None, Affects.TOKENS] = None
     instruction_template: Annotated[NonEmptyText | None, Affects.TOKENS] = None
     eval_size: Annotated[float | None, Affects.PLAN] = None
+    split_by: Annotated[NonEmptyText, Affects.PLAN] = BY_ROW
     deduplicate: Annotated[bool, Affects.PLAN] = False
     on_bad_row: Annotated[Literal["error", "skip"], Affects.SERVING] = "error"
     encoding: Annotated[str, Affects.SOURCE] = "utf-8"
@@ -75,6 +78,11 @@ class SharedOptions(Section):
         if size < 0 or (size >= 1 and size != int(size)):
             raise ValueError(f"Give a fraction below 1 or a whole number of rows, not {size}.")
         return size
+
+    @field_validator("split_by")
+    @classmethod
+    def _word_or_column(cls, name: str) -> str:
+        return word if (word := name.strip().lower()) in (BY_ROW, BY_PROMPT) else name
 
     @field_validator("encoding")
     @classmethod

@@ -12,6 +12,7 @@ import numpy as np
 from datasets.utils import tqdm
 
 from tuning_data.config import DatasetConfig
+from tuning_data.config.dataset import BY_ROW
 from tuning_data.config.effects import Affects, keys_that_affect
 from tuning_data.encode.dataset_encoder import DatasetEncoder
 from tuning_data.encode.images import processor_digest
@@ -164,7 +165,7 @@ def tokenize(
         datasets.append(_DatasetShards(str(entry.name), source, index, cache, bad_rows))
     needs_keys = needs_keys or any(entry.eval_size or entry.deduplicate for entry in entries)
     for source, own, wanted in zip(sources, datasets, filters):
-        for prefix in [] if wanted or source.config.handlers else source.prefixes:
+        for prefix in [] if wanted or _needs_records(source.config) else source.prefixes:
             if pipeline.task.support.reads_conversations:
                 raise DataError(
                     f"Dataset {own.name!r} is a Megatron prefix, which fits the stages pt and ul2. Change `stage`."
@@ -183,6 +184,11 @@ def tokenize(
     return Tokenized(store, ledgers, [own.bad_rows for own in datasets])
 
 
+def _needs_records(entry: DatasetConfig) -> bool:
+    """If not, a Megatron prefix is mapped as it is."""
+    return bool(entry.handlers or (entry.eval_size and entry.split_by != BY_ROW))
+
+
 def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, wanted: KeyFilter | None) -> str:
     """Of all that decides a shard's tokens, besides the shard."""
     template, handlers, reference = pipeline.template_of(entry), pipeline.handlers_of(entry), pipeline.texts.reference
@@ -197,6 +203,7 @@ def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, 
         "chat_template": template,
         "split_length": entry.split_length,
         "handlers": [handler.digest() for handler in handlers],
+        "split_by": pipeline.grouping_of(entry),
     }
     used = repr(template) + repr([handler.arguments for handler in handlers])
     special_tokens = {name: token for name, token in reference.tokenizer.special_tokens_map.items() if name in used}

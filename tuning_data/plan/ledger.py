@@ -43,6 +43,7 @@ class RowLedger:
         keys, flags, example_rows = [], [], []
         rejections: list[tuple[str, np.ndarray]] = []
         self._notes: dict[str, list[np.ndarray]] = {}
+        self._grouped_by: set[str] = set()
         first_row, selected, wanted = 0, 0, config.max_samples
         for shard in store.scan(shards):
             keys.append(shard.row_keys.copy())
@@ -51,6 +52,7 @@ class RowLedger:
             rejections += [(reason, rows + first_row) for reason, rows in shard.rejections.items()]
             for note, rows in shard.notes.items():
                 self._notes.setdefault(note, []).append(np.array(rows) + first_row)
+            self._grouped_by.update(shard.row_groups)
             first_row += len(shard.row_keys)
             selected += shard.rows_from(wanted)
             wanted = wanted and max(wanted - shard.source_count, 0)
@@ -80,6 +82,13 @@ class RowLedger:
         examples = (sequences - self.first_sequence) // self.sequences_per_example
         return self.example_rows[examples[(examples >= 0) & (examples < len(self.example_rows))]]
 
+    def groups(self, split_by: str) -> np.ndarray:
+        """For each row, a hash that it shares with the rows that must stay on its side. 0 if it could not be read."""
+        if split_by not in self._grouped_by:
+            return self.keys
+        parts = [shard.row_groups.get(split_by, shard.row_keys).copy() for shard in self.store.scan(self.shards)]
+        return np.concatenate(parts)[: len(self.keys)]
+
     def place(self, example: int) -> str:
         """Where a user finds the example's row."""
         origins = self.store.origins(self.store.first_examples[[self.shards.start]] + example)
@@ -104,11 +113,9 @@ class RowLedger:
         self._is_served[rows] = True
         self._is_held_out[rows] |= for_evaluation
 
-    def note_held_out(self, keys: frozenset[int]) -> None:
+    def note_held_out(self, rows: np.ndarray) -> None:
         """For a stream, which passes over the rows that were set aside for evaluation before it began."""
-        if keys:
-            rows = [row for row, key in enumerate(self.keys.tolist()) if key in keys]
-            self._is_served[rows] = self._is_held_out[rows] = True
+        self._is_served[rows] = self._is_held_out[rows] = True
 
     def report(self) -> DatasetReport:
         served = self._is_served

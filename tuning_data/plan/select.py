@@ -1,12 +1,15 @@
 """Selecting: which of a dataset's rows are used, and which of those are held out for evaluation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from tuning_data.config import DatasetConfig
+from tuning_data.config.dataset import BY_PROMPT, BY_ROW
 from tuning_data.errors import DataError
+from tuning_data.plan.held_out import HeldOut
 from tuning_data.plan.ledger import RowLedger, not_empty
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.seeds import HashSampler, generator
@@ -23,11 +26,13 @@ class KeyFilter:
     sampler: HashSampler
     share: float
     excluded: frozenset[int] = frozenset()
+    split_by: str | None = None  # the hash is then that of the row's group
 
-    def __call__(self, key: int) -> bool:
-        if key in self.excluded:
+    def __call__(self, key: int, groups: Mapping[str, int]) -> bool:
+        if key in self.excluded or not self.share:
             return False
-        return self.share >= 1 or self.sampler.numbers(np.array([key], np.uint64))[0] < self.share
+        own = groups.get(self.split_by, key) if self.split_by else key
+        return self.share >= 1 or self.sampler.numbers(np.array([own], np.uint64))[0] < self.share
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Selector:
 
     With `sees_all_rows`, counts are exact. A stream never has all rows at hand, so it decides for each row by itself,
     with the two filters, and its counts are close. Both hold out the rows whose hashes sample lowest, except that a
-    stream holds out its first rows where `eval_size` is a count.
+    stream holds out its first rows where `eval_size` is a count of them. With `split_by`, the two agree exactly.
     """
 
     config: DatasetConfig
@@ -72,20 +77,40 @@ class Selector:
     def hold_out(self, ledger: RowLedger, examples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The examples for training, and those for evaluation."""
         rows, size = np.unique(ledger.example_rows[examples]), self.config.eval_size or 0
-        count = int(size) if size >= 1 else max(round(size * len(rows)), 1)
-        held_rows = rows[_lowest(ledger.keys[rows], count, self._split_sampler)]
+        groups = ledger.groups(self.config.split_by)
+        if self.config.split_by == BY_ROW:
+            count = int(size) if size >= 1 else max(round(size * len(rows)), 1)
+            held_rows = rows[_lowest(groups[rows], count, self._split_sampler)]
+        else:
+            held_rows = rows[self._split_sampler.numbers(groups[rows]) < self.threshold(groups)]
+        if len(held_rows) in (0, len(rows)):
+            raise self._one_sided(groups[rows], holds_all=bool(len(held_rows)))
         is_held = np.isin(ledger.example_rows[examples], held_rows)
-        if is_held.all():
-            raise DataError(
-                f"Dataset {ledger.name!r} has {len(rows)} usable rows, and `eval_size: {size:g}` leaves none to train "
-                "on. Lower it."
-            )
         return examples[~is_held], examples[is_held]
 
-    def evaluation_filter(self) -> tuple[KeyFilter, int | None]:
-        """`hold_out`, a row at a time: the filter, and how many of the dataset's first rows it is for."""
-        size = self.config.eval_size or 0
-        return KeyFilter(self._split_sampler, min(size, 1)), int(size) or self.config.max_samples
+    def threshold(self, groups: np.ndarray) -> float:
+        """The groups that sample below it are held out. So that stages agree, it depends on as little as it can.
+
+        A fraction needs no `groups`. A count needs those of all rows that were read, whether this stage can use them or
+        not. It counts prompts and not their rows, of which each stage has its own number.
+        """
+        if (size := self.config.eval_size or 0) < 1:
+            return size
+        numbers, rows = np.unique(self._split_sampler.numbers(groups[groups != 0]), return_counts=True)
+        count = int(size) if self.config.split_by == BY_PROMPT else np.searchsorted(np.cumsum(rows), size) + 1
+        return float(numbers[count]) if count < len(numbers) else 1
+
+    def _one_sided(self, groups: np.ndarray, *, holds_all: bool) -> DataError:
+        config, fault = self.config, "leaves none to train on. Lower it" if holds_all else "holds out none. Raise it"
+        rows = f"{len(groups)} usable rows"
+        if config.split_by != BY_ROW:
+            rows += f" in {len(np.unique(groups))} groups by {config.split_by}"
+            fault += ", or change `split_by` or `seed`"
+        return DataError(f"Dataset {config.name!r} has {rows}, and `eval_size: {config.eval_size:g}` {fault}.")
+
+    def evaluation_filter(self, share: float) -> KeyFilter:
+        """`hold_out`, a row at a time."""
+        return KeyFilter(self._split_sampler, share, split_by=self.config.split_by)
 
     @property
     def _split_sampler(self) -> HashSampler:
@@ -125,11 +150,9 @@ def hold_out_all(
         if ledger.config.eval_size:
             own = not_empty(ledger, examples[ledger])
             examples[ledger], held_out[ledger] = Selector(ledger.config, seed).hold_out(ledger, own)
-    if held_out:
-        keys = np.concatenate([ledger.keys[ledger.example_rows[own]] for ledger, own in held_out.items()])
-        for ledger in training:  # a copy in another dataset would leak just as well
-            leaks = np.isin(ledger.keys[ledger.example_rows[examples[ledger]]], keys)
-            examples[ledger] = ledger.drop(examples[ledger], leaks, "copy of a held-out row")
+    held = HeldOut(held_out)
+    for ledger in training:  # a copy in another dataset would leak just as well
+        examples[ledger] = held.without_leaks(ledger, examples[ledger])
     return held_out
 
 

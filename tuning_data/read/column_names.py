@@ -90,8 +90,8 @@ class ColumnNames:
         )
         self._nulls = self.unread | ({"query", "context"} if "input" in self.unread else set())
         self._hidden = self._nulls | (_TELLING - self._chosen if self._chosen else set())
-        dotted = {theirs: ours not in _OPTIONAL for ours, theirs in self._mapped.items() if "." in theirs}
-        self.nested = NestedColumns(dotted) if dotted else None
+        self.dotted = {theirs: ours not in _OPTIONAL for ours, theirs in self._mapped.items() if "." in theirs}
+        self.nested = NestedColumns(self.dotted) if self.dotted else None
         self._known: dict[tuple[str, ...], _Match] = {}
 
     def find(self, row: Record) -> tuple[Found, Record]:

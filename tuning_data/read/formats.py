@@ -22,7 +22,7 @@ from tuning_data.read.images import gather_images
 from tuning_data.read.json_files import check_depth
 from tuning_data.read.message_cells import MessageCells
 from tuning_data.read.messages import Message, MessageReader
-from tuning_data.read.nested_columns import texts_within
+from tuning_data.read.nested_columns import NestedColumns, texts_within
 from tuning_data.read.notes import PART, ROW, Note, Notes
 from tuning_data.read.preferences import (
     as_margin,
@@ -72,13 +72,19 @@ class RecordReader:
         kinds_by_stage: Mapping[str, RecordKind],
         handlers: Sequence[Handler],
         images: ImageSupport,
+        group_columns: Sequence[str] = (),
     ) -> None:
+        """`group_columns` are read for `split_by`, and so never noted as unread."""
         self._config, self._stage = config, stage
         self._kind, self._kinds_by_stage = kinds_by_stage[stage], kinds_by_stage
         self._images = images
-        self._notes = Notes((name for name, theirs in config.columns.items() if not theirs), handlers)
+        self._notes = Notes(
+            [*(name for name, theirs in config.columns.items() if not theirs), *group_columns], handlers
+        )
         self._messages = MessageReader(config.roles, config.columns, self._notes)
         self._column_names = ColumnNames(config)
+        dotted = [name for name in (*self._column_names.dotted, *group_columns) if "." in name]
+        self._reached = NestedColumns(dict.fromkeys(dotted, False)) if dotted else None
         # This format says that the texts are to be taken as they are.
         self._is_literal = config.format == "prompt_completion"
         self._cells = MessageCells(self._messages, self._notes)
@@ -100,7 +106,7 @@ class RecordReader:
         if self._images.has_processor or self._messages.met_images or (len(row) > 1 and found.get("images")):
             record = self._with_images(record, found.use("images"))
         if len(row) > 1 and len(row) > len(found.keys() & found.used):
-            nulls = self._column_names.left_unread(row)
+            nulls, nested = self._column_names.left_unread(row), self._reached
             names = [name for name in row if name not in nulls]
             names = [name for name in names if self._notes.is_worth_noting(name) or (nested and nested.is_outer(name))]
             unread = unread_columns(names, row, found, record)

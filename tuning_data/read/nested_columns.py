@@ -22,7 +22,7 @@ class NestedColumns:
         for name, is_required in self._names.items():
             if not find_column(row, name):
                 try:
-                    nested[name] = _reach(row, name.split("."), "the row")
+                    nested[name] = reach(row, name)
                 except BadRow as error:
                     if is_required:
                         raise BadRow(f"`columns` names {show(name)}, but {error}") from None
@@ -51,6 +51,11 @@ def texts_within(name: str, value: Any) -> list[str]:
     keys = [key for key, each in value.items() if isinstance(each, str)] if isinstance(value, Mapping) else []
     names = [f"{name}.{key}" for key in keys] if len(keys) > 1 else []
     return [each if each.replace(".", "_").isidentifier() else show(each) for each in names]
+
+
+def reach(row: Record, name: str) -> Any:
+    """The value of a column, or of one within it. Raises `BadRow` if there is none."""
+    return _reach(row, name.split("."), "the row")
 
 
 def _reach(value: Any, steps: list[str], what: str) -> Any:

@@ -13,6 +13,7 @@ import msgspec
 from tuning_data.errors import BadRow, Dropped
 from tuning_data.read.columns import without_blanks
 from tuning_data.read.formats import RecordReader
+from tuning_data.read.groups import Grouping, Groups
 from tuning_data.read.handlers import Handler
 from tuning_data.read.notes import Note
 from tuning_data.read.shards import Record
@@ -21,6 +22,7 @@ from tuning_data.read.shards import Record
 class ReadRow(msgspec.Struct, gc=False):
     record: Record
     notes: Sequence[Note] = ()
+    groups: Groups = {}
 
 
 Outcome = ReadRow | BadRow | Dropped
@@ -33,20 +35,24 @@ class RowReader:
     handlers: Sequence[Handler]
     tokenizer: Any
     records: RecordReader
+    grouping: Grouping | None = None
 
     def __call__(self, row: Record) -> list[Outcome]:
-        return self._from_step(0, without_blanks(row) if len(row) > 1 or self.handlers else row)
+        return self._from_step(0, without_blanks(row) if len(row) > 1 or self.handlers else row, {})
 
-    def _from_step(self, step: int, row: Record) -> list[Outcome]:
+    def _from_step(self, step: int, row: Record, groups: Groups) -> list[Outcome]:
+        if grouping := self.grouping:  # at each step, as a handler may add the column or remove it
+            groups = groups | grouping.in_columns(row)
         try:
             if step == len(self.handlers):
-                return [ReadRow(*self.records(row))]
+                record, notes = self.records(row)
+                return [ReadRow(record, notes, grouping.completed(groups, row, record, notes) if grouping else groups)]
             made = self.handlers[step](row, self.tokenizer)
             if len(made) > 1 and step + 1 < len(self.handlers):
                 made = list(map(_unshared, made))
         except (BadRow, Dropped) as refusal:
             return [refusal]
-        return [outcome for each in made for outcome in self._from_step(step + 1, each)]
+        return [outcome for each in made for outcome in self._from_step(step + 1, each, groups)]
 
 
 def _unshared(row: Record) -> Record:

@@ -71,6 +71,7 @@ class EncodedShard:
     notes: dict[str, list[int]] = field(default_factory=dict)  # for the report, with the rows that each is about
     file_stamps: bytes | memoryview = b"{}"  # JSON of the `Stamp`s of the files that its rows name, such as images
     row_sources: np.ndarray | None = None  # each row's source row, unless each source row gave one
+    row_groups: dict[str, np.ndarray] = field(default_factory=dict)  # by `split_by`, where they differ from the keys
 
     def sources_of(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.row_sources is None else self.row_sources[rows]

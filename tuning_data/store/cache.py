@@ -25,6 +25,7 @@ CACHE_VERSION = 9
 
 SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"
+_GROUPS = "groups by "
 
 
 def default_cache_dir() -> Path:
@@ -92,6 +93,7 @@ def serialize(shard: EncodedShard) -> bytes:
         "bad_row_offsets": shard.bad_rows.offsets,
         "notes": _as_json(shard.notes),
         "file_stamps": np.frombuffer(shard.file_stamps, np.uint8),
+        **{_GROUPS + split_by: groups for split_by, groups in shard.row_groups.items()},
     }
     if shard.row_sources is not None:
         arrays["row_sources"] = shard.row_sources
@@ -134,4 +136,5 @@ def deserialize(content: bytes | memoryview) -> EncodedShard:
         msgspec.json.decode(arrays["notes"].data),
         arrays["file_stamps"].data,
         arrays.get("row_sources"),
+        {name.removeprefix(_GROUPS): groups for name, groups in arrays.items() if name.startswith(_GROUPS)},
     )

@@ -14,6 +14,7 @@ import numpy as np
 
 from tuning_data.config import DatasetConfig
 from tuning_data.indexed.bundles import FEW_FILES
+from tuning_data.plan.held_out import HeldOut
 from tuning_data.plan.ledger import RowLedger, nothing_left
 from tuning_data.plan.mix import Mix
 from tuning_data.plan.planner import RowPlanner
@@ -50,7 +51,7 @@ class StreamedDataset:
     encoder: ShardEncoder
     parts: list[Part]
     rejected_file: Path
-    held_out: frozenset[int] = frozenset()  # the keys of the rows that went to evaluation
+    held_out: HeldOut
     spool: list[Part] | None = None
     size_unit: SizeUnit | None = None  # set if its cost in the mix is how much of it has been read
     seed_name: str = ""
@@ -104,7 +105,7 @@ class DatasetReader:
         self.config, self.state, self._shelf = dataset.config, state, shelf
         self._dataset, self._planner, self._mix, self._lane = dataset, planner, mix, lane
         self._selector = Selector(self.config, planner.config.seed, sees_all_rows=False)
-        self._filter = self._selector.training_filter(dataset.held_out)
+        self._filter = self._selector.training_filter(dataset.held_out.keys)
         self._parts = dataset.spool or dataset.parts
         most = max(len(self._parts) // _PARTS_PER_GROUP, 1)
         self._groups = max(count for count in range(1, min(most, lane.count) + 1) if lane.count % count == 0)
@@ -205,10 +206,11 @@ class DatasetReader:
         ledger = RowLedger(self.config, store, range(1))
         if counts:
             self._bad_rows.check(HeldShard(encoded), partial(place_among, starts))
-        examples = self._drawn(ledger, self._planner.usable(ledger), deals, from_rows)
+        examples = self._dataset.held_out.without_leaks(ledger, self._planner.usable(ledger))
+        examples = self._drawn(ledger, examples, deals, from_rows)
         if counts:
             ledger.note_served(ledger.sequences(examples))
-            ledger.note_held_out(self._dataset.held_out)
+            self._dataset.held_out.note_passed_over(ledger)
             self.state.report.add(ledger.report())
             self._bad_rows.record(self.state.report)
         ends = np.searchsorted(encoded.sources_of(encoded.example_rows[examples]), from_rows[1:-1])

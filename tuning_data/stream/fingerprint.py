@@ -113,7 +113,10 @@ def of_stream(pipeline: Pipeline, looks: list[FirstLook]) -> Fingerprint:
     """A tokenizer counts by what it does, since one that is loaded from a checkpoint may be written differently."""
     config, task, reference = pipeline.config, pipeline.task, pipeline.texts.reference
     keys = {*keys_of_the_result(DataConfig), "buffer_size", "batch_tokens"} - SharedOptions.model_fields.keys()
-    idle = idle_options(config, task.name).keys() - {"subsample_by"}  # which may be idle in one dataset alone
+    idle = idle_options(config, task.name).keys() - {
+        "subsample_by",
+        "split_by",
+    }  # which may be idle in one dataset alone
     keys -= {"merge_eval", *task.serving_keys(), *idle}
     options = {key: getattr(config, key) for key in keys} | {
         "packing": config.packs and "packing" in task.support.uses,
@@ -137,6 +140,8 @@ def _of_dataset(pipeline: Pipeline, look: FirstLook, idle: set[str]) -> DatasetF
     options |= {"eval_size": entry.eval_size or None, "weight": _weight(pipeline, entry)}
     if not options["subsample"]:
         del options["subsample_by"]
+    if not entry.eval_size:
+        del options["split_by"]
     in_order = [replace(handler, arguments=dict(sorted(handler.arguments.items()))) for handler in handlers]
     return DatasetFingerprint(
         name=str(entry.name),

@@ -9,11 +9,13 @@ import msgspec
 import numpy as np
 import xxhash
 
+from tuning_data.config.dataset import BY_ROW
 from tuning_data.encode.chat.renderer import RendererDisagrees
 from tuning_data.encode.examples import Examples, RecordEncoder
 from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncoder
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, Dropped
+from tuning_data.plan.select import KeyFilter
 from tuning_data.read.bad_rows import bad_row_entry
 from tuning_data.read.rows import Outcome, ReadRow
 from tuning_data.read.shards import Codec, Record, Shard
@@ -41,9 +43,9 @@ class ShardEncoder:
     texts: TextEncoder | SentencePieceEncoder
 
     def encode(
-        self, shards: Sequence[Shard], rows: Sequence[range] = (), wanted: Callable[[int], bool] | None = None
+        self, shards: Sequence[Shard], rows: Sequence[range] = (), wanted: KeyFilter | None = None
     ) -> EncodedShard:
-        """Encode shards as one: all of them, or the given rows of each, and only rows whose key is `wanted`.
+        """Encode shards as one: all of them, or the given rows of each, and only the rows that are `wanted`.
 
         Source rows count from the first given, and lines from the first of their own shard.
         """
@@ -57,9 +59,7 @@ class ShardEncoder:
         except RendererDisagrees:
             return self._encode(raw_rows, codecs, wanted)
 
-    def _encode(
-        self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: Callable[[int], bool] | None
-    ) -> EncodedShard:
+    def _encode(self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: KeyFilter | None) -> EncodedShard:
         draft = _ShardDraft(self.examples, wanted)
         self.examples.start_shard()
         for source, ((_, raw), codec) in enumerate(zip(raw_rows, codecs)):
@@ -75,11 +75,12 @@ class ShardEncoder:
 class _ShardDraft:
     """What has become of a shard's rows so far. Their sequences are tokenized together, at the end."""
 
-    def __init__(self, encoder: RecordEncoder, wanted: Callable[[int], bool] | None) -> None:
+    def __init__(self, encoder: RecordEncoder, wanted: KeyFilter | None) -> None:
         self._encoder, self._wanted = encoder, wanted
         self.sequences: list[Text | Tokens] = []
         self._rows: list[tuple[int, int, int]] = []  # of each: its source row, its flags and how many sequences it has
         self._keys: list[int] = []
+        self._groups: dict[str, dict[int, int]] = {}  # by `split_by` and row. Any other row is a group by itself
         self._extras: dict[int, bytes] = {}
         self._rejections: dict[str, list[int]] = {}
         self._bad_rows: list[bytes] = []
@@ -87,15 +88,18 @@ class _ShardDraft:
         self._notes: dict[str, list[int]] = {}
 
     def add(self, source: int, made: list[Outcome], codec: Codec, raw: Any) -> None:
-        """The rows that were made of one source row."""
-        first = len(self._rows)
+        """The rows that were made of one source row. They are one group, which has the first one's key."""
+        first, family = len(self._rows), 0
         for row, outcome in enumerate(made, first):
             key = flags = count = 0
             try:
                 if not isinstance(outcome, ReadRow):
                     raise outcome
                 key = xxhash.xxh3_64_intdigest(_json(self._encoder.identity(outcome.record)))
-                if not self._wanted or self._wanted(key):
+                groups = outcome.groups if len(made) == 1 else outcome.groups | {BY_ROW: (family := family or key)}
+                for split_by in groups:
+                    self._groups.setdefault(split_by, {})[row] = groups[split_by]
+                if not self._wanted or self._wanted(key, groups):
                     examples = self._add_examples(row, outcome)
                     flags, count = examples.flags, len(examples.sequences)
             except Dropped as reason:
@@ -139,18 +143,23 @@ class _ShardDraft:
         if unknown_id is not None and len(unknown := np.flatnonzero(tokens.ids.values == unknown_id)):
             owners = np.searchsorted(tokens.ids.offsets, unknown, "right") - 1
             self._notes[_UNSPELT] = np.unique(example_rows[owners // sides]).tolist()
+        keys = np.array(self._keys, np.uint64)
+        groups = {split_by: keys.copy() for split_by in self._groups}
+        for split_by, own in self._groups.items():
+            groups[split_by][list(own)] = np.array(list(own.values()), np.uint64)
         return EncodedShard(
             tokens=tokens,
             example_rows=example_rows,
             example_extras=Ragged(np.frombuffer(b"".join(self._extras.values()), np.uint8), offsets_of(sizes)),
             row_lines=source_lines[sources],
-            row_keys=np.array(self._keys, np.uint64),
+            row_keys=keys,
             row_flags=flags.astype(RowFlag.DTYPE),
             rejections={reason: np.array(own, np.int32) for reason, own in self._rejections.items()},
             bad_rows=Ragged.of_bytes(self._bad_rows),
             notes=self._notes,
             file_stamps=msgspec.json.encode(self._stamps),
             row_sources=sources.copy() if len(sources) > len(source_lines) else None,
+            row_groups=groups,
         )
 
 

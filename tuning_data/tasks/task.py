@@ -12,6 +12,7 @@ from tuning_data.encode.tokenizer.texts import TextEncoder
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import CommonPrefixes, CutRule, Packing, RowPlanner
 from tuning_data.read.formats import ImageSupport, RecordKind, RecordReader
+from tuning_data.read.groups import Grouping
 from tuning_data.read.handlers import Handler
 from tuning_data.read.rows import RowReader
 from tuning_data.store.rows import Rows
@@ -92,15 +93,20 @@ class Task(ABC):
         return set() if cls.common_prefixes == "of rows" else {"share_prefixes"}
 
     def shard_encoder(
-        self, entry: DatasetConfig, texts: TextEncoder, template: Any, handlers: list[Handler]
+        self,
+        entry: DatasetConfig,
+        texts: TextEncoder,
+        template: Any,
+        handlers: list[Handler],
+        grouping: Grouping | None,
     ) -> ShardEncoder:
         """The route from one dataset's rows to tokens."""
         entry = entry.model_copy(update={"path": entry.paths, "handlers": []})  # rows and code stay behind
         kinds = {stage: task_class(task_for(stage, encoder_decoder=False)).records for stage in STAGES}
         kinds[self.config.stage] = type(self).records
         images = ImageSupport(self.processor is not None, self.why_no_images)
-        records = RecordReader(entry, self.config.stage, kinds, handlers, images)
-        reader = RowReader(handlers, texts.reference.tokenizer, records)
+        records = RecordReader(entry, self.config.stage, kinds, handlers, images, grouping.columns if grouping else ())
+        reader = RowReader(handlers, texts.reference.tokenizer, records, grouping)
         return ShardEncoder(reader, self.encoder(texts, template, entry, self.processor), texts)
 
 
