@@ -108,6 +108,18 @@ class Bench:
         own, peer = (self._memory(command) for command in (call("ours", "prepare", **keys, check=False), peers["TRL"]))
         yield "Peak memory of the cold run", f"{own:,.0f} MB", f"TRL: {peer:,.0f} MB", f"{own / peer:.2f} of it"
 
+    def decontamination(self) -> Iterator[Line]:
+        exam = self.scratch / "exam.jsonl"
+        corpus.write_jsonl(exam, corpus.exam([row["text"] for row in self._rows("pt.jsonl")], random.Random(0)))
+        for work, file, stage in (("Chat", "chat.jsonl", "sft"), ("Text", "pt.jsonl", "pt")):
+            keys = {"file": self.files / file, "tokenizer": SMOL, "stage": stage}
+            ours, plain = self._medians(
+                *(call("ours", "decontaminate", **keys, benchmarks=own) for own in ([exam], []))
+            )
+            work += f" with `decontaminate` of {exam.stat().st_size / 1e6:.1f} MB, which drops {ours['dropped']:,} rows"
+            yield _times(work, ours, "without", plain)
+            yield _times("Its second start", {"seconds": ours["cached"]}, "without", {"seconds": plain["cached"]})
+
     def templates(self) -> Iterator[Line]:
         for work, file, tokenizer, template in (
             ("With Qwen3's template", "chat.jsonl", SMOL, "qwen3"),

@@ -55,6 +55,25 @@ def with_tool_call(row: dict, number: int) -> dict:
     return {"messages": messages, "tools": json.dumps([tool])}
 
 
+def exam(texts: list[str], rng: random.Random) -> Iterator[dict]:
+    """14,000 questions with four choices, as many and as long as MMLU's. One in 50 is a quote from the texts.
+
+    The others are made of the texts' own pairs of words, so that they begin like a quote far more often than real ones.
+    """
+    pages = [words for text in texts if len(words := text.split()) > 100]
+
+    def run(length: int) -> str:
+        words = rng.choice(pages)
+        return " ".join(words[(start := rng.randrange(len(words) - length)) : start + length])
+
+    def text(words: int) -> str:
+        return " ".join(run(2) for _ in range(words // 2))
+
+    for number in range(14_000):
+        question = text(rng.randint(10, 80)) if number % 50 else run(45)
+        yield {"question": question, "choices": [text(rng.randint(2, 14)) for _ in range(4)], "answer": number % 4}
+
+
 def traces(texts: Iterable[str], rng: random.Random) -> Iterator[dict]:
     """An agent's work: a system prompt of 400 words, and four questions with one to three reasoned calls each."""
     words = (word for text in texts for word in text.split() if word.isalpha())

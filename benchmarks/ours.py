@@ -18,6 +18,7 @@ from tuning_data.plan.ledger import RowLedger
 from tuning_data.plan.planner import CutRule, RowPlanner
 from tuning_data.plan.run import plan_run
 from tuning_data.read.sources import Source
+from tuning_data.report import CONTAMINATED
 from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock, whole_spans
 from tuning_data.store.cache import serialize
 from tuning_data.store.origins import ShardStart, SourceFile
@@ -54,6 +55,13 @@ def prepare(
             if served[number]["input_ids"] != expected["input_ids"] and not has_control_text:
                 raise SystemExit(f"Row {number + 1} differs from the tokenizer's own ids.")
     return result
+
+
+def decontaminate(file: str, tokenizer: str, stage: str, benchmarks: list[str]) -> dict[str, Any]:
+    own, keys = tokenizer_with(tokenizer), {"datasets": [file], "stage": stage, "decontaminate": benchmarks}
+    seconds, data = _timed(own, **keys, tokenized_path="saved")
+    (report,) = data.report.datasets.values()
+    return {"seconds": seconds, "cached": _timed(own, **keys)[0], "dropped": report.dropped.get(CONTAMINATED, 0)}
 
 
 def _trainer(file: str, tokenizer: Any, data: dict[str, Any], **options: Any) -> Any:

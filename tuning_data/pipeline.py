@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from tuning_data.errors import show
 from tuning_data.hashing import digest
 from tuning_data.plan.run import MERGED_EVAL
 from tuning_data.ranks import is_main_process
+from tuning_data.read.benchmarks import Benchmarks
 from tuning_data.read.groups import Grouping
 from tuning_data.read.handlers import Handler
 from tuning_data.store.cache import default_cache_dir
@@ -28,13 +30,13 @@ logger = logging.getLogger(__name__)
 # Version 1 of a stream's position holds `recipe_digest`, so which keys of the first release it covers is frozen. These
 # two are its exceptions to what the keys' tags say.
 _ALSO_IN_DIGEST = {"streaming", "buffer_size", "batch_tokens", "on_bad_row", "trust_remote_code"}
-_NOT_IN_DIGEST = {"datasets", "eval_datasets", "path", "handlers"}
+_NOT_IN_DIGEST = {"datasets", "eval_datasets", "decontaminate", "path", "handlers"}
 
 
 class Pipeline:
     """Everything that decides a recipe's rows: the config in force, its task, and each dataset's template and handlers.
 
-    `settle.py` makes one. It reads no data. `training` and `evaluation` are the datasets with all options filled in.
+    `settle.py` makes one. It reads no dataset. `training` and `evaluation` are the datasets with all options filled in.
     A recipe may name a `tokenized_path` and no datasets; `saved` is then that folder's manifest, and `training` says
     what the folder was made from.
     """
@@ -71,6 +73,11 @@ class Pipeline:
     def texts(self) -> TextEncoder:
         return TextEncoder(self.tokenizer)
 
+    @cached_property
+    def benchmarks(self) -> Benchmarks | None:
+        """The first call reads them, which a `tokenized_path` that still holds never needs."""
+        return Benchmarks(self.config.benchmarks(), self.tokenizer) if self.config.decontaminate else None
+
     @property
     def cache_dir(self) -> Path:
         return Path(self.config.cache_dir).expanduser().absolute() if self.config.cache_dir else default_cache_dir()
@@ -91,7 +98,9 @@ class Pipeline:
 
     def shard_encoder(self, entry: DatasetConfig) -> ShardEncoder:
         template, handlers = self.template_of(entry), self.handlers_of(entry)
-        return self.task.shard_encoder(entry, self.texts, template, handlers, self.grouping_of(entry))
+        encoder = self.task.shard_encoder(entry, self.texts, template, handlers, self.grouping_of(entry))
+        is_trained = any(each.name == entry.name for each in self.training)
+        return replace(encoder, benchmarks=self.benchmarks) if is_trained else encoder
 
     @property
     def chat_template(self) -> str | None:
@@ -130,9 +139,10 @@ class Pipeline:
         return found
 
     def rejected_file(self, entry: DatasetConfig) -> Path:
-        """Where the dataset's skipped bad rows are written."""
+        """Where the dataset's skipped bad rows and its contaminated rows are written."""
         name = re.sub(r"[^\w.-]", "_", str(entry.name))[:64]
-        job = digest(str(Path.cwd()), entry.paths, self.task.name, _values_for_digest(entry))
+        benchmarks = [each.paths for each in self.config.decontaminate]
+        job = digest(str(Path.cwd()), entry.paths, self.task.name, _values_for_digest(entry), *benchmarks)
         return self.cache_dir / "rejected" / f"{name}-{job[:8]}.jsonl"
 
     def recipe_digest(self) -> str:
@@ -144,7 +154,9 @@ class Pipeline:
         handlers = [[handler.name for handler in own] for own in self._handlers.values()]
         left_out = self.task.serving_keys()
         values = {key: own for key, own in _values_for_digest(self.config).items() if key not in left_out}
-        return digest(values, entries, handlers, len(self.tokenizer))
+        return digest(
+            values, entries, handlers, len(self.tokenizer), *map(_values_for_digest, self.config.decontaminate)
+        )
 
 
 def own_template(tokenizer: Any, processor: Any) -> Any:

@@ -1,6 +1,7 @@
 """What became of every row."""
 
 import logging
+import re
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from itertools import islice
@@ -23,6 +24,7 @@ _WORTH_SUGGESTING = 0.2  # of the tokens, saved by `share_prefixes`
 
 # Reasons for dropping a row that more than one step gives or looks for.
 BAD_ROW = "bad row"
+CONTAMINATED = "contaminated by a benchmark"
 IN_NO_PHASE = "not reached by the phases"
 NOT_DRAWN = "not drawn"
 NOTHING_TO_TRAIN = "nothing to train"
@@ -83,7 +85,9 @@ class DatasetReport:
         cut = [f"{self.rows_cut:,} cut to `max_length`, losing {self.tokens_cut:,} tokens"] if self.rows_cut else []
         dropped = [f"{count:,} dropped: {reason}" for reason, count in self.dropped.items()]
         notes = [f"{count:,} {note}" for note, count in self.notes.items()]
-        rejected = [f"all bad rows are in {self.rejected_file}"] if self.rejected_file else []
+        kinds = " and ".join(["bad"] * (BAD_ROW in self.dropped) + ["contaminated"] * (CONTAMINATED in self.dropped))
+        more = ", or in another worker's file beside it" * bool(re.search(r"\.\d+\.jsonl$", self.rejected_file or ""))
+        rejected = [f"all {kinds} rows are in {self.rejected_file}{more}"] if self.rejected_file else []
         return cut + dropped + self._unused() + notes + self.bad_rows + rejected
 
 

@@ -5,6 +5,7 @@
 3. `with_saved_folder`: a `tokenized_path` supplies the options that the recipe leaves to it.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from tuning_data.compat.registry import with_registry_names
 from tuning_data.compat.saved_folders import with_foreign_folder
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.checks import idle_options, refusals_of_task
-from tuning_data.config.dataset import CHATML, OWN_OR_CHATML
+from tuning_data.config.dataset import BENCHMARK_KEYS, BY_ROW, CHATML, OWN_OR_CHATML
 from tuning_data.config.stages import support_of, task_for, tasks_of
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import ConfigError, DataError, show
@@ -75,13 +76,13 @@ def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, Sa
         config = config.with_keys(datasets=[config.tokenized_path])
     if sample:
         config = config.with_keys(
-            datasets=_first(config.datasets, sample), eval_datasets=_first(config.eval_datasets, sample)
+            datasets=_first(_holding_out_one_group(config), sample), eval_datasets=_first(config.eval_datasets, sample)
         )
     return _pipeline(config, pipeline.tokenizer, pipeline.processor), saved, manifest
 
 
 def _has_lost_files(pipeline: Pipeline) -> bool:
-    local = [each for each in pipeline.training + pipeline.evaluation if each.paths]
+    local = [each for each in pipeline.training + pipeline.evaluation + pipeline.config.benchmarks() if each.paths]
     return any(not (present_files(entry) or any(is_remote(path, entry) for path in entry.paths)) for entry in local)
 
 
@@ -95,10 +96,16 @@ def warnings_of(pipeline: Pipeline) -> list[str]:
     for entry in [] if pipeline.saved else pipeline.training + pipeline.evaluation:
         idle = idle_source_options(entry)
         warnings += [f"`{key}` has no effect on dataset {entry.name!r}, {why}." for key, why in idle.items()]
-    weighted = {name for phase in pipeline.config.phases for name, weight in phase.weights.items() if weight}
+    return [*warnings, *_idle_entries(pipeline), *pipeline.task.warnings()]
+
+
+def _idle_entries(pipeline: Pipeline) -> Iterator[str]:
+    config = pipeline.config
+    weighted = {name for phase in config.phases for name, weight in phase.weights.items() if weight}
     if weighted and (unused := [entry.name for entry in pipeline.training if entry.name not in weighted]):
-        warnings.append(f"None of the `phases` gives a weight to {show(unused)}, so their rows are not trained.")
-    return warnings + pipeline.task.warnings()
+        yield f"None of the `phases` gives a weight to {show(unused)}, so their rows are not trained."
+    for key in sorted({key for entry in config.decontaminate for key in entry.changed_keys()} - BENCHMARK_KEYS):
+        yield f"`{key}` has no effect under `decontaminate`, which takes every text. Choose with `handlers`."
 
 
 def with_template_chosen(config: DataConfig, has_own_template: bool) -> DataConfig:
@@ -162,6 +169,14 @@ def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) ->
         "eval_datasets": [entry(name, split) for name, split in manifest.splits.items()],
     }
     return DataConfig.parse(keys)
+
+
+def _holding_out_one_group(config: DataConfig) -> list[DatasetConfig]:
+    """For a sample, of whose few groups the recipe's `eval_size` may hold out none, or all."""
+    return [
+        entry.with_keys(eval_size=1) if own.split_by != BY_ROW and own.eval_size else entry
+        for entry, own in zip(config.datasets, config.resolved()[0])
+    ]
 
 
 def _first(entries: list[DatasetConfig], rows: int) -> list[DatasetConfig]:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.megatron_core import write_with_megatron
+from tests.processes import command
 from tests.samples import chat, first_ids, reply, user, write_jsonl
 from tuning_data import ConfigError, DataError
 from tuning_data.module import serving_of
@@ -199,3 +200,8 @@ def test_evaluating_alone_and_a_saved_folder_hold_out_the_same(make):
     assert first_ids(make(tokenized_path="saved").eval_dataset) == held
     with pytest.raises(DataError, match="`split_by` of dataset 'rows' was 'customer' and is now 'row'"):
         make(customers(), eval_size=0.3, tokenized_path="saved").prepare()
+
+
+def test_a_small_sample_can_be_inspected(smol_folder):
+    keys = "data.split_by=customer", "data.eval_size=0.001", "data.cache_dir=cache"
+    assert command("inspect", write_jsonl("a.jsonl", customers()), "--model", smol_folder, *keys, "--sample", "5") == 0

@@ -121,7 +121,7 @@ def _idle_conditions(config: DataConfig) -> Iterator[tuple[tuple[str, ...], str]
     if config.has_only_a_folder:  # the other keys then only describe the folder, and are compared with it
         return
     if not training:
-        yield ("mix", "mix_by", "stop", "phases", "eval_size", "streaming"), "without `datasets`"
+        yield ("mix", "mix_by", "stop", "phases", "eval_size", "streaming", "decontaminate"), "without `datasets`"
     elif config.phases:
         yield ("weight",), "with `phases`, which have weights of their own"
     elif len(training) == 1:

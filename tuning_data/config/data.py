@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tuning_data.config.checks import refusals
-from tuning_data.config.dataset import DatasetConfig, SharedOptions
+from tuning_data.config.dataset import BENCHMARK_KEYS, DatasetConfig, SharedOptions
 from tuning_data.config.effects import IS_A_NAME, Affects
 from tuning_data.config.phase import PhaseConfig
 from tuning_data.config.section import PathText, listed
@@ -58,6 +58,7 @@ class DataConfig(SharedOptions):
     stage: Annotated[Stage, Affects.TOKENS] = "sft"
     datasets: Annotated[Datasets, Affects.SOURCE, IS_A_NAME] = []
     eval_datasets: Annotated[Datasets, Affects.SOURCE, IS_A_NAME] = []
+    decontaminate: Annotated[Datasets, Affects.PLAN, IS_A_NAME] = []
     dataset_dir: Annotated[PathText | None, Affects.SOURCE, IS_A_NAME] = None
     merge_eval: Annotated[bool, Affects.PLAN] = False
     encoder_decoder: Annotated[bool | None, Affects.TOKENS] = None
@@ -111,6 +112,16 @@ class DataConfig(SharedOptions):
             resolved.append(entry.model_copy(update={**inherited, **unweighted, "name": name}))
         held_out = [entry.model_copy(update={"eval_size": None}) for entry in resolved[len(self.datasets) :]]
         return resolved[: len(self.datasets)], held_out
+
+    def benchmarks(self) -> list[DatasetConfig]:
+        """The sources under `decontaminate`, each with a name and with only the keys that say how it is read."""
+        inherited = {key: getattr(self, key) for key in BENCHMARK_KEYS & SharedOptions.model_fields.keys()}
+        resolved: list[DatasetConfig] = []
+        for entry in self.decontaminate:
+            name = _free_name(_default_name(entry) if entry.paths else "benchmark", {each.name for each in resolved})
+            own = {key: getattr(entry, key) for key in BENCHMARK_KEYS & entry.model_fields_set}
+            resolved.append(DatasetConfig.parse(inherited | {"name": name} | own))
+        return resolved
 
     @field_validator("stage", mode="before", json_schema_input_type=Literal[SPELLINGS])
     @classmethod

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictBool, field_validator, model_serializer
 from pydantic.json_schema import SkipJsonSchema
 
-from tuning_data.config.effects import IS_A_NAME, Affects
+from tuning_data.config.effects import IS_A_NAME, Affects, keys_that_affect
 from tuning_data.config.section import PathText, Section, listed
 from tuning_data.errors import show, suggest
 
@@ -178,6 +178,13 @@ class DatasetConfig(SharedOptions):
         # A dumped default would override the recipe's own value when it is read back.
         inherited = SharedOptions.model_fields.keys() - self.model_fields_set
         return {key: value for key, value in serialize(self).items() if key not in inherited}
+
+
+# The keys of an entry under `decontaminate` that have an effect.
+BENCHMARK_KEYS = {
+    *keys_that_affect(DatasetConfig, Affects.SOURCE, Affects.MACHINE),
+    *("name", "handlers", "max_samples", "on_bad_row"),
+}
 
 
 def _is_misspelt(name: str) -> bool:

@@ -16,7 +16,7 @@ from tuning_data.plan.cut import cut_lengths
 from tuning_data.plan.ledger import RowLedger
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.seeds import generator
-from tuning_data.report import BAD_ROW, Report
+from tuning_data.report import BAD_ROW, CONTAMINATED, Report
 from tuning_data.store.block import IGNORE, EncodedShard, RowFlag
 from tuning_data.store.ragged import sums
 from tuning_data.store.rows import Rows, as_dicts
@@ -125,12 +125,16 @@ def _all_sequences(ledger: RowLedger) -> np.ndarray:
     return ledger.sequences(np.arange(len(ledger.example_rows)))
 
 
+def _uncontaminated(ledger: RowLedger) -> np.ndarray:
+    return np.flatnonzero(~ledger.dropped_as(CONTAMINATED)[ledger.example_rows])
+
+
 def _lengths(ledger: RowLedger) -> np.ndarray:
     return ledger.store.lengths[_all_sequences(ledger)].reshape(-1, ledger.sequences_per_example).max(axis=1)
 
 
 def _samples(pipeline: Pipeline, ledger: RowLedger, count: int, saved: SavedSplits) -> Iterator[Sample]:
-    examples = np.arange(min(count, len(ledger.example_rows)))
+    examples = _uncontaminated(ledger)[:count]
     sides = pipeline.task.sides
     kept = pipeline.task.planner.kept_lengths(ledger, examples)
     for at, sequence in enumerate(ledger.sequences(examples)):
@@ -139,7 +143,7 @@ def _samples(pipeline: Pipeline, ledger: RowLedger, count: int, saved: SavedSpli
         for start, stop in ledger.store.spans[sequence]:
             states[start:stop] = "trained"
         states[kept[at] :] = "cut"
-        place = _place(ledger, at // len(sides), saved)
+        place = _place(ledger, int(examples[at // len(sides)]), saved)
         trained = int((states == "trained").sum())
         yield Sample(
             ledger.name, place, sides[at % len(sides)], len(ids), trained, _runs(pipeline.tokenizer, ids, states)
@@ -150,7 +154,7 @@ def _noisy_samples(
     add_noise: Collator, pipeline: Pipeline, ledger: RowLedger, count: int, saved: SavedSplits
 ) -> Iterator[Sample]:
     """The input and the target of a dataset's first rows, under one draw of the noise."""
-    examples, rng = np.arange(len(ledger.example_rows)), generator(pipeline.config.seed, "rows", ledger.name)
+    examples, rng = _uncontaminated(ledger), generator(pipeline.config.seed, "rows", ledger.name)
     rows = saved.get(ledger.name) or pipeline.task.rows(ledger.store, pipeline.task.planner.rows(ledger, examples, rng))
     first = np.arange(min(count, len(rows.lengths)))
     origins = rows.origins(first) if len(first) else None

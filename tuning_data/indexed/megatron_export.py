@@ -16,7 +16,7 @@ from tuning_data.errors import BadRow, ConfigError, DataError, show
 from tuning_data.indexed.workers import run_in_order
 from tuning_data.read.bad_rows import BadRows
 from tuning_data.read.columns import as_text, find_column
-from tuning_data.read.rows import ReadRow
+from tuning_data.read.rows import RowReader
 from tuning_data.read.shards import Part, Record, Shard
 from tuning_data.store.block import EncodedShard, TokenBlock
 from tuning_data.store.megatron import dtype_for, writer
@@ -109,9 +109,7 @@ def write_pairs(
     """Write each column of `prefixes` to its own pair of files."""
     if append_eod and tokenizer.eos is None:
         raise ConfigError("--append-eod needs an EOS token, and the tokenizer has none.")
-    encoder = ShardEncoder(
-        lambda row: [ReadRow(row)], _ColumnsEncoder(list(prefixes), tokenizer, append_eod), tokenizer.texts
-    )
+    encoder = ShardEncoder(RowReader(), _ColumnsEncoder(list(prefixes), tokenizer, append_eod), tokenizer.texts)
     written, shards = Written(BadRows("skip")), (shard for part in parts for shard in part.shards())
     with ExitStack() as stack:
         dtype = dtype_for(tokenizer.largest_id)

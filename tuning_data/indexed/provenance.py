@@ -25,19 +25,18 @@ from tuning_data.tasks.task import task_class
 
 logger = logging.getLogger(__name__)
 
+_BENCHMARKS = "decontaminate"
+
 
 def provenance_of(pipeline: Pipeline) -> Provenance:
-    training, evaluation = (
-        [_described(pipeline, entry) for entry in entries] for entries in (pipeline.training, pipeline.evaluation)
-    )
-    return Provenance(
-        _tokenizer_digest(pipeline, pipeline.task.target_sample), _run_options(pipeline), training, evaluation
-    )
+    described = {key: [_described(pipeline, key, entry) for entry in own] for key, own in _sources(pipeline).items()}
+    return Provenance(_tokenizer_digest(pipeline, pipeline.task.target_sample), _run_options(pipeline), **described)
 
 
 def check_files(provenance: Provenance, pipeline: Pipeline) -> None:
     """Once the rows are made: that they were made from the files that it describes."""
-    for entry, dataset in zip(pipeline.training + pipeline.evaluation, provenance.datasets + provenance.eval_datasets):
+    pairs = (pair for key, entries in _sources(pipeline).items() for pair in zip(entries, getattr(provenance, key)))
+    for entry, dataset in pairs:
         if entry.paths and (changed := set(dataset.files) - set(_files(pipeline, entry))):
             raise changed_while_read(min(changed)[0])
 
@@ -68,19 +67,28 @@ def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
         ):
             yield "the chat template has changed"
     yield from _changed(stored.options, options, type(config), "")
-    for key, entries, stored_datasets in (
-        ("datasets", pipeline.training, stored.datasets),
-        ("eval_datasets", pipeline.evaluation, stored.eval_datasets),
-    ):
+    for key, entries in _sources(pipeline).items():
+        stored_datasets = getattr(stored, key)
         if len(entries) != len(stored_datasets) and (entries or config.datasets):
             yield f"`{key}` had {len(stored_datasets)} entries and now has {len(entries)}"
             continue
         for entry, dataset in zip(entries, stored_datasets):
-            yield from _dataset_differences(dataset, _described(pipeline, entry), pipeline.handlers_of(entry))
+            now, handlers = _described(pipeline, key, entry), _handlers(entry)
+            yield from _dataset_differences(dataset, now, handlers, "benchmark" if key == _BENCHMARKS else "dataset")
 
 
-def _dataset_differences(was: SavedDataset, now: SavedDataset, handlers: list[Handler]) -> Iterator[str]:
-    label = f" of dataset {now.name!r}"
+def _sources(pipeline: Pipeline) -> dict[str, list[DatasetConfig]]:
+    """By their key, which is the same in a recipe and in a `Provenance`."""
+    benchmarks = pipeline.config.benchmarks()
+    return {"datasets": pipeline.training, "eval_datasets": pipeline.evaluation, _BENCHMARKS: benchmarks}
+
+
+def _handlers(entry: DatasetConfig) -> list[Handler]:
+    return list(map(Handler.from_entry, entry.handlers))
+
+
+def _dataset_differences(was: SavedDataset, now: SavedDataset, handlers: list[Handler], kind: str) -> Iterator[str]:
+    label = f" of {kind} {now.name!r}"
     yield from _changed(was.options, now.options, DatasetConfig, label)
     if was.template != now.template:
         yield f"the chat template{label} has changed"
@@ -89,7 +97,7 @@ def _dataset_differences(was: SavedDataset, now: SavedDataset, handlers: list[Ha
     if was.remote and now.remote and list(map(public_url, was.remote)) != now.remote:
         yield f"the source{label} has changed"
     if was.files and not now.files and was.name != now.name:
-        yield f"dataset {was.name!r} has been replaced by {now.name!r}"
+        yield f"{kind} {was.name!r} has been replaced by {now.name!r}"
     old, new = [content for _, content in was.files], [content for _, content in now.files]
     if changed := [name for name, content in now.files if content not in old]:
         yield f"the file {changed[0]}{label} is new or has changed"
@@ -129,16 +137,17 @@ def _as_json(value: Any) -> Any:
     )
 
 
-def _described(pipeline: Pipeline, entry: DatasetConfig) -> SavedDataset:
+def _described(pipeline: Pipeline, key: str, entry: DatasetConfig) -> SavedDataset:
     if entry.paths:
         files = _files(pipeline, entry)
     else:
         shards = (shard for part in Source.find(entry).parts() for shard in part.shards())
         files = [("passed from Python", digest([shard.digest() for shard in shards]))]
     options = _options(entry) | {"own_template": bool(entry.chat_template)}
-    handlers = [handler.digest() for handler in pipeline.handlers_of(entry)]
+    handlers = [handler.digest() for handler in _handlers(entry)]
+    template = "" if key == _BENCHMARKS else digest(pipeline.template_of(entry))
     remote = [public_url(path) for path in entry.paths if is_remote(path, entry)]
-    return SavedDataset(str(entry.name), options, digest(pipeline.template_of(entry)), handlers, files, remote)
+    return SavedDataset(str(entry.name), options, template, handlers, files, remote)
 
 
 def _files(pipeline: Pipeline, entry: DatasetConfig) -> list[tuple[str, str]]:

@@ -30,7 +30,7 @@ from tuning_data.read import shards
 from tuning_data.read.bad_rows import BadRows, count_bad_rows
 from tuning_data.read.shards import Shard, reading
 from tuning_data.read.sources import Source
-from tuning_data.report import DatasetReport
+from tuning_data.report import CONTAMINATED, DatasetReport
 from tuning_data.store.cache import CACHE_VERSION, ShardCache, deserialize, note_use, read_shard, serialize
 from tuning_data.store.file_index import FileIndex
 from tuning_data.store.origins import ShardStart, SourceFile, place_among
@@ -53,6 +53,7 @@ class Tokenized:
 
     def record_bad_rows(self, reports: dict[str, DatasetReport]) -> None:
         for ledger, bad_rows in zip(self.ledgers, self._bad_rows):
+            bad_rows.add_contaminated(self.store, ledger.by_shard(ledger.dropped_as(CONTAMINATED)))
             bad_rows.record(reports.get(ledger.name) or DatasetReport())
 
 
@@ -164,8 +165,8 @@ def tokenize(
         bad_rows = BadRows(entry.on_bad_row, pipeline.rejected_file(entry))
         datasets.append(_DatasetShards(str(entry.name), source, index, cache, bad_rows))
     needs_keys = needs_keys or any(entry.eval_size or entry.deduplicate for entry in entries)
-    for source, own, wanted in zip(sources, datasets, filters):
-        for prefix in [] if wanted or _needs_records(source.config) else source.prefixes:
+    for source, own, wanted, encoder in zip(sources, datasets, filters, encoders):
+        for prefix in [] if wanted or _needs_records(source.config, encoder) else source.prefixes:
             if pipeline.task.support.reads_conversations:
                 raise DataError(
                     f"Dataset {own.name!r} is a Megatron prefix, which fits the stages pt and ul2. Change `stage`."
@@ -184,9 +185,9 @@ def tokenize(
     return Tokenized(store, ledgers, [own.bad_rows for own in datasets])
 
 
-def _needs_records(entry: DatasetConfig) -> bool:
+def _needs_records(entry: DatasetConfig, encoder: ShardEncoder) -> bool:
     """If not, a Megatron prefix is mapped as it is."""
-    return bool(entry.handlers or (entry.eval_size and entry.split_by != BY_ROW))
+    return bool(entry.handlers or encoder.benchmarks or (entry.eval_size and entry.split_by != BY_ROW))
 
 
 def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, wanted: KeyFilter | None) -> str:
@@ -204,6 +205,7 @@ def _cache_key(pipeline: Pipeline, entry: DatasetConfig, encoder: ShardEncoder, 
         "split_length": entry.split_length,
         "handlers": [handler.digest() for handler in handlers],
         "split_by": pipeline.grouping_of(entry),
+        "decontaminate": encoder.benchmarks and encoder.benchmarks.digest,
     }
     used = repr(template) + repr([handler.arguments for handler in handlers])
     special_tokens = {name: token for name, token in reference.tokenizer.special_tokens_map.items() if name in used}

@@ -1,15 +1,16 @@
 """One dataset's examples, and the ledger of what becomes of its rows."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import DataError
-from tuning_data.report import NOT_DRAWN, DatasetReport, bounded
+from tuning_data.report import CONTAMINATED, NOT_DRAWN, DatasetReport, bounded
 from tuning_data.store.block import RowFlag
 from tuning_data.store.origins import Origins
-from tuning_data.store.ragged import Ragged
+from tuning_data.store.ragged import Ragged, offsets_of
 from tuning_data.store.token_store import TokenStore
 
 _NOTES = {
@@ -56,6 +57,7 @@ class RowLedger:
             first_row += len(shard.row_keys)
             selected += shard.rows_from(wanted)
             wanted = wanted and max(wanted - shard.source_count, 0)
+        self._first_rows = offsets_of(list(map(len, keys)))  # of each shard
         self.keys = np.concatenate(keys)[:selected]
         self.flags = np.concatenate(flags)[:selected]
         all_rows = np.concatenate(example_rows)
@@ -98,6 +100,20 @@ class RowLedger:
         """The examples that remain."""
         self.note_loss(self.example_rows[examples[lost]], reason)
         return examples[~lost]
+
+    def without_contaminated(self, examples: np.ndarray) -> np.ndarray:
+        if not (is_flagged := self.flags & RowFlag.QUOTES_A_BENCHMARK > 0).any():
+            return examples
+        return self.drop(examples, is_flagged[self.example_rows[examples]], CONTAMINATED)
+
+    def dropped_as(self, reason: str) -> np.ndarray:
+        """For each row, whether it is counted under this reason."""
+        return ~self._is_served & (self._fates == (self._reasons.index(reason) if reason in self._reasons else -1))
+
+    def by_shard(self, is_wanted: np.ndarray) -> dict[int, np.ndarray]:
+        """Some rows, as each shard numbers them."""
+        rows = (np.flatnonzero(is_wanted[first:stop]) for first, stop in pairwise(self._first_rows))
+        return {shard: own for shard, own in zip(self.shards, rows) if len(own)}
 
     def note_loss(self, rows: Sequence[int] | np.ndarray, reason: str) -> None:
         """The reason stands unless another example of the row is served after all."""
@@ -143,10 +159,11 @@ def not_empty(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
 
 def nothing_left(name: str, report: DatasetReport) -> DataError:
     reasons = ", ".join(f"{count:,} as {reason!r}" for reason, count in report.dropped.items())
-    if report.rows_held_out:
+    if report.rows_held_out and CONTAMINATED not in report.dropped:
         return DataError(f"Dataset {name!r} has no row to train on but those held out. Lower `eval_size`.")
     if not reasons:
         return DataError(f"Dataset {name!r} is empty: it has no rows. Check its `path`.")
     remedy = "Raise `max_length`" if "max_length" in reasons else "Check its rows, handlers and `train_on`"
     remedy = "Raise `repeats`" if NOT_DRAWN in report.dropped else remedy
+    remedy = "Check that `decontaminate` names only benchmarks" if CONTAMINATED in report.dropped else remedy
     return DataError(f"Dataset {name!r} is left empty: all rows were dropped ({reasons}). {remedy}.")

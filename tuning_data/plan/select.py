@@ -144,7 +144,10 @@ class Selector:
 def hold_out_all(
     training: list[RowLedger], examples: dict[RowLedger, np.ndarray], seed: int
 ) -> dict[RowLedger, np.ndarray]:
-    """Move each dataset's evaluation examples out of `examples`."""
+    """Move each dataset's evaluation examples out of `examples`, and drop what would leak them or a benchmark.
+
+    Benchmarks come second, so that the evaluation sets are the same with and without `decontaminate`.
+    """
     held_out = {}
     for ledger in training:
         if ledger.config.eval_size:
@@ -152,7 +155,7 @@ def hold_out_all(
             examples[ledger], held_out[ledger] = Selector(ledger.config, seed).hold_out(ledger, own)
     held = HeldOut(held_out)
     for ledger in training:  # a copy in another dataset would leak just as well
-        examples[ledger] = held.without_leaks(ledger, examples[ledger])
+        examples[ledger] = ledger.without_contaminated(held.without_leaks(ledger, examples[ledger]))
     return held_out
 
 

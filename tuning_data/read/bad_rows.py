@@ -1,20 +1,23 @@
-"""What `on_bad_row` does with the rows that encoding rejected."""
+"""What `on_bad_row` does with the rows that encoding rejected, and the file that lists them and the contaminated."""
 
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from tuning_data.errors import BadRow, DataError, printable
 from tuning_data.read.shards import Codec
 from tuning_data.report import BAD_ROW, BAD_ROWS_SHOWN, DatasetReport
-from tuning_data.store.block import EncodedShard
+from tuning_data.store.block import EncodedShard, RowFlag
 from tuning_data.store.disk import written_whole
-from tuning_data.store.token_store import ShardHandle
+from tuning_data.store.origins import place_among
+from tuning_data.store.token_store import ShardHandle, TokenStore
 
 logger = logging.getLogger(__name__)
 
@@ -22,17 +25,20 @@ logger = logging.getLogger(__name__)
 Place = Callable[[int, int], str]
 
 
-class _Entry(msgspec.Struct, array_like=True):
-    """What an encoded shard keeps of a bad row."""
+class _Entry(msgspec.Struct, omit_defaults=True, kw_only=True):
+    """A line of the file. An encoded shard keeps it without its `place`, as it does not know where it lies."""
 
-    message: str
+    place: str = ""
+    reason: str
+    benchmark: str = ""  # the place of the row that is quoted
+    quote: str = ""
     row: msgspec.Raw
 
 
-def bad_row_entry(message: str, codec: Codec, raw: object) -> bytes:
+def rejected_entry(reason: str, codec: Codec, raw: object, benchmark: str = "", quote: str = "") -> bytes:
     """With the row as it was written, so that its source need not be read again to show it."""
-    message = message.encode(errors="backslashreplace").decode()
-    return msgspec.json.encode(_Entry(message, msgspec.Raw(_as_written(codec, raw))))
+    reason, row = reason.encode(errors="backslashreplace").decode(), msgspec.Raw(_as_written(codec, raw))
+    return msgspec.json.encode(_Entry(reason=reason, benchmark=benchmark, quote=quote, row=row))
 
 
 def _as_written(codec: Codec, raw: object) -> bytes:
@@ -51,23 +57,30 @@ def count_bad_rows(encoded: EncodedShard, rows: int | None = None) -> int:
 
 
 class _Found(NamedTuple):
+    """Some `rows` of one shard, which are either bad or contaminated."""
+
     shard: ShardHandle
     place: Place
-    bad_rows: int
+    rows: np.ndarray
+    are_bad: bool
 
-    def entries(self, limit: int | None = None) -> Iterator[tuple[str, _Entry]]:
-        encoded = self.shard.open()
-        rows = encoded.rejections[BAD_ROW][: self.bad_rows][:limit]
-        for number, (source, line) in enumerate(
-            zip(encoded.sources_of(rows).tolist(), encoded.row_lines[rows].tolist())
-        ):
-            yield self.place(source, line), msgspec.json.decode(encoded.bad_rows[number].data, type=_Entry)
+    def entries(self, limit: int | None = None) -> Iterator[_Entry]:
+        encoded, rows = self.shard.open(), self.rows[:limit]
+        if self.are_bad:
+            stored, owners = encoded.bad_rows, encoded.rejections[BAD_ROW]
+        else:
+            stored, owners = encoded.quotes, np.flatnonzero(encoded.row_flags & RowFlag.QUOTES_A_BENCHMARK)
+        table = np.stack([np.searchsorted(owners, rows), encoded.sources_of(rows), encoded.row_lines[rows]], axis=1)
+        for number, source, line in table.tolist():
+            entry = msgspec.json.decode(stored[number].data, type=_Entry)
+            entry.place = self.place(source, line)
+            yield entry
 
 
 class BadRows:
     """Raises at one dataset's first bad row. Under "skip" it counts them instead, and writes them to a `file`.
 
-    Until then they stay in their shards, as there may be gigabytes of them.
+    Contaminated rows go there too. Until then they stay in their shards, as there may be gigabytes of them.
     """
 
     def __init__(self, on_bad_row: str, file: Path | None = None) -> None:
@@ -79,17 +92,23 @@ class BadRows:
 
     def check(self, shard: ShardHandle, place: Place, rows: int | None = None) -> None:
         """Only the first `rows` count."""
-        found = _Found(shard, place, count_bad_rows(shard.open(), rows))
-        if not found.bad_rows:
+        encoded = shard.open()
+        if not (count := count_bad_rows(encoded, rows)):
             return
-        for where, entry in found.entries(BAD_ROWS_SHOWN - len(self.messages)):
-            message = printable(f"{where}: {entry.message}")
+        found = _Found(shard, place, encoded.rejections[BAD_ROW][:count], are_bad=True)
+        for entry in found.entries(BAD_ROWS_SHOWN - len(self.messages)):
+            message = printable(f"{entry.place}: {entry.reason}")
             if not self.skips:
                 raise DataError(f"{message} To go on without such rows, set `on_bad_row: skip`.")
             self.messages.append(message)
-        self.count += found.bad_rows
+        self.count += count
         if self._file:
             self._unwritten.append(found)
+
+    def add_contaminated(self, store: TokenStore, rows_by_shard: dict[int, np.ndarray]) -> None:
+        for index, rows in rows_by_shard.items() if self._file else ():
+            shard, starts = store.placed(index)
+            self._unwritten.append(_Found(shard, partial(place_among, starts), rows, are_bad=False))
 
     def record(self, report: DatasetReport) -> None:
         """Write the rows met since the last call, and name them in the report."""
@@ -99,8 +118,8 @@ class BadRows:
             return
         try:
             with self._file.open("ab") if self._is_written else written_whole(self._file) as file:
-                for where, entry in (each for found in self._unwritten for each in found.entries()):
-                    file.write(msgspec.json.encode({"place": where, "reason": entry.message, "row": entry.row}) + b"\n")
+                for found in self._unwritten:
+                    file.writelines(msgspec.json.encode(entry) + b"\n" for entry in found.entries())
         except OSError as error:  # a cache that can only be read still serves
             logger.warning(
                 "Cannot write the skipped rows to %s (%s), so the report shows only the first few. "

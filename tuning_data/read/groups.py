@@ -67,7 +67,7 @@ class Grouping:
 
 def _first_user_text(record: Record) -> str:
     """Without white space, in which formats differ: they join parts, or an instruction and its input, their own way."""
-    prompt = record.get("prompt", record.get("messages", ""))
+    prompt: Any = record.get("prompt", record.get("messages", ""))
     if not isinstance(prompt, str):
         prompt = next((message.get("content", "") for message in prompt if message["role"] == "user"), "")
     if not isinstance(prompt, str):

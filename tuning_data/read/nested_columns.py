@@ -36,7 +36,7 @@ class NestedColumns:
         names: Record = {}
         for key, value in unread.items():
             name = f"{outer}{key}"
-            inner = _opened(value) if self.is_outer(name) else None
+            inner = opened(value) if self.is_outer(name) else None
             if isinstance(inner, list):  # to name one item is to pass over the others
                 inner = {at: item for at, item in enumerate(inner) if self.is_outer(f"{name}.{at}")}
             if isinstance(inner, Mapping):
@@ -61,7 +61,7 @@ def reach(row: Record, name: str) -> Any:
 def _reach(value: Any, steps: list[str], what: str) -> Any:
     if not steps or value is None:
         return value
-    value = _opened(value)
+    value = opened(value)
     if isinstance(value, Mapping):
         for taken in range(len(steps), 0, -1):  # a key may hold dots itself
             if (key := find_column(value, ".".join(steps[:taken]))) is not None:
@@ -73,7 +73,7 @@ def _reach(value: Any, steps: list[str], what: str) -> Any:
     raise BadRow(f"{what} holds {show(value)}, which has no keys.")
 
 
-def _opened(value: Any) -> Any:
+def opened(value: Any) -> Any:
     """A table's cell holds a list or a mapping as text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         with suppress(BadRow):

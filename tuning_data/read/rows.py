@@ -3,7 +3,7 @@
 Each of those is a row from here on: it is kept, dropped or bad by itself, and the report counts it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +12,10 @@ import msgspec
 
 from tuning_data.errors import BadRow, Dropped
 from tuning_data.read.columns import without_blanks
-from tuning_data.read.formats import RecordReader
 from tuning_data.read.groups import Grouping, Groups
 from tuning_data.read.handlers import Handler
 from tuning_data.read.notes import Note
-from tuning_data.read.shards import Record
+from tuning_data.read.shards import Codec, Record
 
 
 class ReadRow(msgspec.Struct, gc=False):
@@ -28,16 +27,24 @@ class ReadRow(msgspec.Struct, gc=False):
 Outcome = ReadRow | BadRow | Dropped
 
 
+def _as_it_is(row: Record) -> tuple[Record, list[Note]]:
+    return row, []
+
+
 @dataclass
 class RowReader:
     """Gives an outcome for each row that the handlers make, and so at least one."""
 
-    handlers: Sequence[Handler]
-    tokenizer: Any
-    records: RecordReader
+    handlers: Sequence[Handler] = ()
+    tokenizer: Any = None
+    records: Callable[[Record], tuple[Record, list[Note]]] = _as_it_is
     grouping: Grouping | None = None
 
-    def __call__(self, row: Record) -> list[Outcome]:
+    def __call__(self, codec: Codec, raw: Any) -> list[Outcome]:
+        try:
+            row = codec.parse(raw)
+        except BadRow as error:
+            return [error]
         return self._from_step(0, without_blanks(row) if len(row) > 1 or self.handlers else row, {})
 
     def _from_step(self, step: int, row: Record, groups: Groups) -> list[Outcome]:

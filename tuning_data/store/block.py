@@ -51,6 +51,7 @@ class RowFlag:
     RESULT_MISPLACED = 128
     REPLIES_MERGED = 256  # of its rows for each reply, some became one
     HAS_SIBLINGS = 512  # handlers made it, and others, of one row of the source
+    QUOTES_A_BENCHMARK = 1024
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class EncodedShard:
     file_stamps: bytes | memoryview = b"{}"  # JSON of the `Stamp`s of the files that its rows name, such as images
     row_sources: np.ndarray | None = None  # each row's source row, unless each source row gave one
     row_groups: dict[str, np.ndarray] = field(default_factory=dict)  # by `split_by`, where they differ from the keys
+    quotes: Ragged = field(default=Ragged.of([], np.uint8))  # as `bad_rows`, for each row that quotes a benchmark
 
     def sources_of(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.row_sources is None else self.row_sources[rows]

@@ -93,6 +93,8 @@ def serialize(shard: EncodedShard) -> bytes:
         "bad_row_offsets": shard.bad_rows.offsets,
         "notes": _as_json(shard.notes),
         "file_stamps": np.frombuffer(shard.file_stamps, np.uint8),
+        "quotes": shard.quotes.values,
+        "quote_offsets": shard.quotes.offsets,
         **{_GROUPS + split_by: groups for split_by, groups in shard.row_groups.items()},
     }
     if shard.row_sources is not None:
@@ -137,4 +139,5 @@ def deserialize(content: bytes | memoryview) -> EncodedShard:
         arrays["file_stamps"].data,
         arrays.get("row_sources"),
         {name.removeprefix(_GROUPS): groups for name, groups in arrays.items() if name.startswith(_GROUPS)},
+        Ragged(arrays["quotes"], arrays["quote_offsets"]),
     )

@@ -81,6 +81,9 @@ class TokenStore:
         """For one look at each. Unlike `shard`, it keeps none mapped, so a whole cache is never resident."""
         return (self._handles[index].open() for index in indices)
 
+    def placed(self, index: int) -> tuple[ShardHandle, Sequence[ShardStart]]:
+        return self._handles[index], self._starts[index]
+
     def slices(self, sequences: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[np.ndarray]:
         """Views of the ids from `start` to `stop` of each sequence."""
         shards = np.searchsorted(self.first_sequences, sequences, "right") - 1

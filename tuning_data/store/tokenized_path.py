@@ -44,6 +44,7 @@ class Provenance(msgspec.Struct):
     options: dict[str, Any]
     datasets: list[SavedDataset]
     eval_datasets: list[SavedDataset]
+    decontaminate: list[SavedDataset] = []
 
 
 class Manifest(msgspec.Struct):

@@ -23,7 +23,7 @@ from tuning_data.plan.select import Selector, draw
 from tuning_data.read import shards
 from tuning_data.read.bad_rows import BadRows, count_bad_rows
 from tuning_data.read.shards import Part, Shard
-from tuning_data.report import NOT_DRAWN, DatasetReport
+from tuning_data.report import CONTAMINATED, NOT_DRAWN, DatasetReport
 from tuning_data.store.block import EncodedShard
 from tuning_data.store.origins import ShardStart, SourceFile, place_among
 from tuning_data.store.token_store import HeldShard, TokenStore
@@ -207,11 +207,12 @@ class DatasetReader:
         if counts:
             self._bad_rows.check(HeldShard(encoded), partial(place_among, starts))
         examples = self._dataset.held_out.without_leaks(ledger, self._planner.usable(ledger))
-        examples = self._drawn(ledger, examples, deals, from_rows)
+        examples = self._drawn(ledger, ledger.without_contaminated(examples), deals, from_rows)
         if counts:
             ledger.note_served(ledger.sequences(examples))
             self._dataset.held_out.note_passed_over(ledger)
             self.state.report.add(ledger.report())
+            self._bad_rows.add_contaminated(store, ledger.by_shard(ledger.dropped_as(CONTAMINATED)))
             self._bad_rows.record(self.state.report)
         ends = np.searchsorted(encoded.sources_of(encoded.example_rows[examples]), from_rows[1:-1])
         costs = self._costs(ledger, examples)
@@ -267,10 +268,11 @@ class DatasetReader:
         is_too_long = self.config.overflow == "error" and (encoded.tokens.ids.lengths > self.config.max_length).any()
         has_bad_rows = count_bad_rows(encoded) > 0
         will_fail = is_too_long or (has_bad_rows and not self._bad_rows.skips)
+        is_listed = has_bad_rows or len(encoded.quotes) > 0
         starts = []
         for (shard, rows, *_), from_row in zip(deals, from_rows):
             line: int | None
-            if shard.seek and not (will_fail or (has_bad_rows and shard.seek[0].is_local)):
+            if shard.seek and not (will_fail or (is_listed and shard.seek[0].is_local)):
                 line, offset = 1, shard.seek[1]
             else:
                 line, offset = shard.count_first_line(), 0

@@ -129,6 +129,8 @@ def of_stream(pipeline: Pipeline, looks: list[FirstLook]) -> Fingerprint:
     probe = reference.ids([PROBE]).values.tolist()
     tokenizer = digest(len(pipeline.tokenizer), probe, reference.frame, task.target_sample, added)
     datasets = [_of_dataset(pipeline, look, idle) for look in looks]
+    if pipeline.benchmarks:
+        options["decontaminate"] = _NOT_A_VALUE + pipeline.benchmarks.content
     return Fingerprint(_stored(DataConfig, options), tokenizer, eos, datasets=datasets)
 
 

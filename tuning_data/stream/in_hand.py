@@ -91,7 +91,7 @@ class Chunk:
 
     def keep(self, shelf: Shelf) -> None:
         """While its examples wait to be due."""
-        encoded = replace(self.encoded, bad_rows=Ragged.of([]), file_stamps=b"")
+        encoded = replace(self.encoded, bad_rows=Ragged.of([]), quotes=Ragged.of([]), file_stamps=b"")
         bulk = encoded.tokens.ids, encoded.example_extras
         self.room = shelf.memory.room_for(sum(each.values.nbytes for each in bulk))
         if not self.room:

@@ -1,6 +1,6 @@
 """The one route from rows to tokens. The cache, streams, Ray and the `megatron` command all call `ShardEncoder`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -16,10 +16,11 @@ from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncode
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, Dropped
 from tuning_data.plan.select import KeyFilter
-from tuning_data.read.bad_rows import bad_row_entry
-from tuning_data.read.rows import Outcome, ReadRow
+from tuning_data.read.bad_rows import rejected_entry
+from tuning_data.read.benchmarks import Benchmarks
+from tuning_data.read.rows import Outcome, ReadRow, RowReader
 from tuning_data.read.shards import Codec, Record, Shard
-from tuning_data.report import BAD_ROW, NOTHING_TO_TRAIN
+from tuning_data.report import BAD_ROW, CONTAMINATED, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock
 from tuning_data.store.ragged import Ragged, offsets_of
 from tuning_data.store.stamps import Stamp
@@ -38,9 +39,10 @@ class ShardEncoder:
     A row that a step refuses is noted under its reason, and the others go on.
     """
 
-    read: Callable[[Record], list[Outcome]]
+    read: RowReader
     examples: RecordEncoder
     texts: TextEncoder | SentencePieceEncoder
+    benchmarks: Benchmarks | None = None  # rows that quote them are only flagged: they may yet be held out
 
     def encode(
         self, shards: Sequence[Shard], rows: Sequence[range] = (), wanted: KeyFilter | None = None
@@ -60,14 +62,10 @@ class ShardEncoder:
             return self._encode(raw_rows, codecs, wanted)
 
     def _encode(self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: KeyFilter | None) -> EncodedShard:
-        draft = _ShardDraft(self.examples, wanted)
+        draft = _ShardDraft(self.examples, wanted, self.benchmarks)
         self.examples.start_shard()
         for source, ((_, raw), codec) in enumerate(zip(raw_rows, codecs)):
-            try:
-                made = self.read(codec.parse(raw))
-            except BadRow as error:
-                made = [error]
-            draft.add(source, made, codec, raw)
+            draft.add(source, self.read(codec, raw), codec, raw)
         tokens = self.examples.finish(self.texts.encode(draft.sequences))
         return draft.finished(tokens, np.array([line for line, _ in raw_rows], np.int32))
 
@@ -75,8 +73,8 @@ class ShardEncoder:
 class _ShardDraft:
     """What has become of a shard's rows so far. Their sequences are tokenized together, at the end."""
 
-    def __init__(self, encoder: RecordEncoder, wanted: KeyFilter | None) -> None:
-        self._encoder, self._wanted = encoder, wanted
+    def __init__(self, encoder: RecordEncoder, wanted: KeyFilter | None, benchmarks: Benchmarks | None) -> None:
+        self._encoder, self._wanted, self._benchmarks = encoder, wanted, benchmarks
         self.sequences: list[Text | Tokens] = []
         self._rows: list[tuple[int, int, int]] = []  # of each: its source row, its flags and how many sequences it has
         self._keys: list[int] = []
@@ -84,6 +82,7 @@ class _ShardDraft:
         self._extras: dict[int, bytes] = {}
         self._rejections: dict[str, list[int]] = {}
         self._bad_rows: list[bytes] = []
+        self._kept: list[tuple[int, Record, Codec, Any]] = []  # to be searched for quotes, all at once
         self._stamps: dict[str, Stamp | None] = {}
         self._notes: dict[str, list[int]] = {}
 
@@ -102,12 +101,14 @@ class _ShardDraft:
                 if not self._wanted or self._wanted(key, groups):
                     examples = self._add_examples(row, outcome)
                     flags, count = examples.flags, len(examples.sequences)
+                    if self._benchmarks:
+                        self._kept.append((row, outcome.record, codec, raw))
             except Dropped as reason:
                 self._rejections.setdefault(str(reason), []).append(row)
             except BadRow as error:
                 which = f"in row {row - first + 1} of the {len(made)} that handlers made of it, " * (len(made) > 1)
                 self._rejections.setdefault(BAD_ROW, []).append(row)
-                self._bad_rows.append(bad_row_entry(f"{which}{error}", codec, raw))
+                self._bad_rows.append(rejected_entry(f"{which}{error}", codec, raw))
             self._keys.append(key)
             self._rows.append((source, flags if len(made) == 1 else flags | RowFlag.HAS_SIBLINGS, count))
 
@@ -134,9 +135,19 @@ class _ShardDraft:
                 self._notes.setdefault(note, []).append(row)
         return examples
 
+    def _quotes(self) -> dict[int, bytes]:
+        """An entry for each row that quotes a benchmark, in their order."""
+        matches = self._benchmarks.matches([record for _, record, _, _ in self._kept]) if self._benchmarks else {}
+        return {
+            row: rejected_entry(CONTAMINATED, codec, raw, *matches[at])
+            for at, (row, _, codec, raw) in enumerate(self._kept)
+            if at in matches
+        }
+
     def finished(self, tokens: TokenBlock, source_lines: np.ndarray) -> EncodedShard:
         sides, unknown_id = self._encoder.sequences_per_example, self._encoder.unknown_id
         sources, flags, counts = np.array(self._rows, np.int32).reshape(-1, 3).T
+        flags[list(quotes := self._quotes())] |= RowFlag.QUOTES_A_BENCHMARK
         example_rows = np.repeat(np.arange(len(counts), dtype=np.int32), counts // sides)
         sizes = np.zeros(len(example_rows), np.int64)
         sizes[list(self._extras)] = list(map(len, self._extras.values()))
@@ -160,6 +171,7 @@ class _ShardDraft:
             file_stamps=msgspec.json.encode(self._stamps),
             row_sources=sources.copy() if len(sources) > len(source_lines) else None,
             row_groups=groups,
+            quotes=Ragged.of_bytes(list(quotes.values())),
         )
 
 
