@@ -81,7 +81,7 @@ def _rows(entry: DatasetConfig, tokenizer: Any) -> Iterator[tuple[str, list[str]
     read = RowReader(list(map(Handler.from_entry, entry.handlers)), tokenizer)
     bad_rows = []
     for place, codec, raw in islice(_raw_rows(entry), entry.max_samples):
-        for outcome in read(codec, raw):
+        for outcome in read.outcomes(codec, raw):
             if isinstance(outcome, ReadRow):
                 yield place, _texts_in(outcome.record)
             elif isinstance(outcome, BadRow):

@@ -90,11 +90,11 @@ class RecordReader:
         self._cells = MessageCells(self._messages, self._notes)
         self._context = ContextReader(config, self._messages, self._notes)
 
-    def __call__(self, row: Record) -> tuple[Record, list[Note]]:
+    def record_of(self, row: Record) -> tuple[Record, list[Note]]:
         """The record of a row that has passed the handlers, and the notes on it. Raises `BadRow`."""
         nested = self._column_names.nested
         found, row = self._column_names.find(nested.added_to(row) if nested else row)
-        if len(row) > 1 and (found.get("videos") or found.get("audios")):
+        if (has_more := len(row) > 1) and (found.get("videos") or found.get("audios")):
             raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
         self._messages.met_images, self._notes.found = False, []
         if (len(found) > 1 or "prompt" in found) and not self._is_literal:
@@ -103,9 +103,9 @@ class RecordReader:
             record = self._kind(self, found, row)
         except DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
-        if self._images.has_processor or self._messages.met_images or (len(row) > 1 and found.get("images")):
+        if self._images.has_processor or self._messages.met_images or (has_more and found.get("images")):
             record = self._with_images(record, found.use("images"))
-        if len(row) > 1 and len(row) > len(found.keys() & found.used):
+        if has_more and len(row) > len(found.keys() & found.used):
             nulls, nested = self._column_names.left_unread(row), self._reached
             names = [name for name in row if name not in nulls]
             names = [name for name in names if self._notes.is_worth_noting(name) or (nested and nested.is_outer(name))]

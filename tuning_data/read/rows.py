@@ -20,8 +20,8 @@ from tuning_data.read.shards import Codec, Record
 
 class ReadRow(msgspec.Struct, gc=False):
     record: Record
-    notes: Sequence[Note] = ()
-    groups: Groups = {}
+    notes: list[Note]
+    groups: Groups
 
 
 Outcome = ReadRow | BadRow | Dropped
@@ -40,12 +40,15 @@ class RowReader:
     records: Callable[[Record], tuple[Record, list[Note]]] = _as_it_is
     grouping: Grouping | None = None
 
-    def __call__(self, codec: Codec, raw: Any) -> list[Outcome]:
+    def outcomes(self, codec: Codec, raw: Any) -> list[Outcome]:
         try:
             row = codec.parse(raw)
+            if self.handlers or self.grouping:
+                return self._from_step(0, without_blanks(row), {})
+            record, notes = self.records(without_blanks(row) if len(row) > 1 else row)
         except BadRow as error:
             return [error]
-        return self._from_step(0, without_blanks(row) if len(row) > 1 or self.handlers else row, {})
+        return [ReadRow(record, notes, {})]
 
     def _from_step(self, step: int, row: Record, groups: Groups) -> list[Outcome]:
         if grouping := self.grouping:  # at each step, as a handler may add the column or remove it

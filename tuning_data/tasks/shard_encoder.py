@@ -18,7 +18,8 @@ from tuning_data.errors import BadRow, Dropped
 from tuning_data.plan.select import KeyFilter
 from tuning_data.read.bad_rows import rejected_entry
 from tuning_data.read.benchmarks import Benchmarks
-from tuning_data.read.rows import Outcome, ReadRow, RowReader
+from tuning_data.read.groups import Groups
+from tuning_data.read.rows import ReadRow, RowReader
 from tuning_data.read.shards import Codec, Record, Shard
 from tuning_data.report import BAD_ROW, CONTAMINATED, NOTHING_TO_TRAIN
 from tuning_data.store.block import EncodedShard, RowFlag, TokenBlock
@@ -64,8 +65,7 @@ class ShardEncoder:
     def _encode(self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: KeyFilter | None) -> EncodedShard:
         draft = _ShardDraft(self.examples, wanted, self.benchmarks)
         self.examples.start_shard()
-        for source, ((_, raw), codec) in enumerate(zip(raw_rows, codecs)):
-            draft.add(source, self.read(codec, raw), codec, raw)
+        draft.add([raw for _, raw in raw_rows], codecs, self.read)
         tokens = self.examples.finish(self.texts.encode(draft.sequences))
         return draft.finished(tokens, np.array([line for line, _ in raw_rows], np.int32))
 
@@ -76,9 +76,11 @@ class _ShardDraft:
     def __init__(self, encoder: RecordEncoder, wanted: KeyFilter | None, benchmarks: Benchmarks | None) -> None:
         self._encoder, self._wanted, self._benchmarks = encoder, wanted, benchmarks
         self.sequences: list[Text | Tokens] = []
-        self._rows: list[tuple[int, int, int]] = []  # of each: its source row, its flags and how many sequences it has
-        self._keys: list[int] = []
-        self._groups: dict[str, dict[int, int]] = {}  # by `split_by` and row. Any other row is a group by itself
+        self._family_sizes: dict[int, int] = {}  # of the source rows that gave several rows
+        self._keys: list[int] = []  # these three have an item for each row
+        self._flags: list[int] = []
+        self._counts: list[int] = []  # of its sequences
+        self._groups: dict[int, Groups] = {}  # any other row is a group by itself
         self._extras: dict[int, bytes] = {}
         self._rejections: dict[str, list[int]] = {}
         self._bad_rows: list[bytes] = []
@@ -86,31 +88,38 @@ class _ShardDraft:
         self._stamps: dict[str, Stamp | None] = {}
         self._notes: dict[str, list[int]] = {}
 
-    def add(self, source: int, made: list[Outcome], codec: Codec, raw: Any) -> None:
-        """The rows that were made of one source row. They are one group, which has the first one's key."""
-        first, family = len(self._rows), 0
-        for row, outcome in enumerate(made, first):
-            key = flags = count = 0
-            try:
-                if not isinstance(outcome, ReadRow):
-                    raise outcome
-                key = xxhash.xxh3_64_intdigest(_json(self._encoder.identity(outcome.record)))
-                groups = outcome.groups if len(made) == 1 else outcome.groups | {BY_ROW: (family := family or key)}
-                for split_by in groups:
-                    self._groups.setdefault(split_by, {})[row] = groups[split_by]
-                if not self._wanted or self._wanted(key, groups):
-                    examples = self._add_examples(row, outcome)
-                    flags, count = examples.flags, len(examples.sequences)
-                    if self._benchmarks:
-                        self._kept.append((row, outcome.record, codec, raw))
-            except Dropped as reason:
-                self._rejections.setdefault(str(reason), []).append(row)
-            except BadRow as error:
-                which = f"in row {row - first + 1} of the {len(made)} that handlers made of it, " * (len(made) > 1)
-                self._rejections.setdefault(BAD_ROW, []).append(row)
-                self._bad_rows.append(rejected_entry(f"{which}{error}", codec, raw))
-            self._keys.append(key)
-            self._rows.append((source, flags if len(made) == 1 else flags | RowFlag.HAS_SIBLINGS, count))
+    def add(self, raw_rows: list[Any], codecs: list[Codec], read: RowReader) -> None:
+        """The rows that are made of one source row are a group, which has the first one's key."""
+        identity, wanted, benchmarks, row = self._encoder.identity, self._wanted, self._benchmarks, 0
+        for source, raw in enumerate(raw_rows):
+            made, family, first = read.outcomes(codecs[source], raw), 0, row
+            if has_siblings := len(made) > 1:
+                self._family_sizes[source] = len(made)
+            for outcome in made:
+                key = flags = count = 0
+                try:
+                    if not isinstance(outcome, ReadRow):
+                        raise outcome
+                    key, groups = xxhash.xxh3_64_intdigest(_json(identity(outcome.record))), outcome.groups
+                    if has_siblings:
+                        flags, groups = RowFlag.HAS_SIBLINGS, groups | {BY_ROW: (family := family or key)}
+                    if groups:
+                        self._groups[row] = groups
+                    if not wanted or wanted(key, groups):
+                        examples = self._add_examples(row, outcome)
+                        flags, count = flags | examples.flags, len(examples.sequences)
+                        if benchmarks:
+                            self._kept.append((row, outcome.record, codecs[source], raw))
+                except Dropped as reason:
+                    self._rejections.setdefault(str(reason), []).append(row)
+                except BadRow as error:
+                    which = f"in row {row - first + 1} of the {len(made)} that handlers made of it, " * has_siblings
+                    self._rejections.setdefault(BAD_ROW, []).append(row)
+                    self._bad_rows.append(rejected_entry(f"{which}{error}", codecs[source], raw))
+                self._keys.append(key)
+                self._flags.append(flags)
+                self._counts.append(count)
+                row += 1
 
     def _add_examples(self, row: int, read: ReadRow) -> Examples:
         encoder, stamps = self._encoder, self._stamps
@@ -146,30 +155,35 @@ class _ShardDraft:
 
     def finished(self, tokens: TokenBlock, source_lines: np.ndarray) -> EncodedShard:
         sides, unknown_id = self._encoder.sequences_per_example, self._encoder.unknown_id
-        sources, flags, counts = np.array(self._rows, np.int32).reshape(-1, 3).T
+        family_sizes = np.ones(len(source_lines), int)
+        family_sizes[list(self._family_sizes)] = list(self._family_sizes.values())
+        sources = np.repeat(np.arange(len(source_lines), dtype=np.int32), family_sizes)
+        flags = np.array(self._flags, RowFlag.DTYPE)
         flags[list(quotes := self._quotes())] |= RowFlag.QUOTES_A_BENCHMARK
-        example_rows = np.repeat(np.arange(len(counts), dtype=np.int32), counts // sides)
+        example_rows = np.repeat(np.arange(len(sources), dtype=np.int32), np.array(self._counts, int) // sides)
         sizes = np.zeros(len(example_rows), np.int64)
         sizes[list(self._extras)] = list(map(len, self._extras.values()))
         if unknown_id is not None and len(unknown := np.flatnonzero(tokens.ids.values == unknown_id)):
             owners = np.searchsorted(tokens.ids.offsets, unknown, "right") - 1
             self._notes[_UNSPELT] = np.unique(example_rows[owners // sides]).tolist()
-        keys = np.array(self._keys, np.uint64)
-        groups = {split_by: keys.copy() for split_by in self._groups}
-        for split_by, own in self._groups.items():
-            groups[split_by][list(own)] = np.array(list(own.values()), np.uint64)
+        groups = {
+            split_by: np.array(
+                [self._groups.get(row, {}).get(split_by, key) for row, key in enumerate(self._keys)], "u8"
+            )
+            for split_by in sorted({split_by for own in self._groups.values() for split_by in own})
+        }
         return EncodedShard(
             tokens=tokens,
             example_rows=example_rows,
             example_extras=Ragged(np.frombuffer(b"".join(self._extras.values()), np.uint8), offsets_of(sizes)),
             row_lines=source_lines[sources],
-            row_keys=keys,
-            row_flags=flags.astype(RowFlag.DTYPE),
+            row_keys=np.array(self._keys, np.uint64),
+            row_flags=flags,
             rejections={reason: np.array(own, np.int32) for reason, own in self._rejections.items()},
             bad_rows=Ragged.of_bytes(self._bad_rows),
             notes=self._notes,
             file_stamps=msgspec.json.encode(self._stamps),
-            row_sources=sources.copy() if len(sources) > len(source_lines) else None,
+            row_sources=sources if self._family_sizes else None,
             row_groups=groups,
             quotes=Ragged.of_bytes(list(quotes.values())),
         )

@@ -106,7 +106,7 @@ class Task(ABC):
         kinds[self.config.stage] = type(self).records
         images = ImageSupport(self.processor is not None, self.why_no_images)
         records = RecordReader(entry, self.config.stage, kinds, handlers, images, grouping.columns if grouping else ())
-        reader = RowReader(handlers, texts.reference.tokenizer, records, grouping)
+        reader = RowReader(handlers, texts.reference.tokenizer, records.record_of, grouping)
         return ShardEncoder(reader, self.encoder(texts, template, entry, self.processor), texts)
 
 
