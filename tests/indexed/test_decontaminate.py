@@ -207,3 +207,8 @@ def test_inspect_shows_no_row_that_is_dropped(make, smol_folder, capsys):
     shown = json.loads(capsys.readouterr().out)
     assert [sample["place"] for sample in shown["samples"]][-2:] == ["a.jsonl:9", "a.jsonl:11"]
     assert shown["report"]["datasets"]["a"]["dropped"] == {REASON: 2}
+
+
+def test_forked_workers_find_them_too(make):
+    rows = [{"text": f"{number} {'Filler. ' * 700}{FERRY * (number % 50 == 0)}"} for number in range(100)]
+    assert make(rows, stage="pt", num_workers=2).report.datasets["rows"].dropped == {REASON: 2}

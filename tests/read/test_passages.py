@@ -7,7 +7,8 @@ from itertools import accumulate
 
 import pytest
 
-from tuning_data.read.passages import Passages
+from tuning_data.read.passages import Passages, have_passages
+from tuning_data.read.words import Words
 
 LONG = "Janet's ducks lay 16 eggs a day, and she sells the well-known remainder at the café for $1,000 each morning."
 SHORT = "When does the first ferry leave the harbour?"
@@ -45,13 +46,13 @@ def words(first, stop):
     ],
 )
 def test_a_quote_is_found_however_it_is_written_and_less_is_not(text, quoted):
-    quotes = Passages(KNOWN).quotes_in(["", words(0, 7), text, words(7, 14)])
+    quotes = Passages(*Words.weighed(KNOWN)).quotes_in(["", words(0, 7), text, words(7, 14)])
     assert {at: KNOWN[quote.known_text] for at, quote in quotes.items()} == ({2: quoted} if quoted else {})
 
 
 def test_of_texts_with_one_preamble_the_one_that_is_quoted_is_named():
     known = [f"{LONG} How many stones are there in all of the rivers of country {number}?" for number in range(50)]
-    assert Passages(known).quotes_in([known[31], LONG]) == {
+    assert Passages(*Words.weighed(known)).quotes_in([known[31], LONG]) == {
         0: (31, "how many stones are there in all of the rivers of country 31"),
         1: (0, "janets ducks lay 16 eggs a day and she sells the wellknown remainder"),
     }
@@ -92,7 +93,8 @@ def test_it_finds_what_a_naive_search_does(seed):
 
     known = [" ".join(text(24)) for _ in range(30)]
     texts, passages = [near_quote() for _ in range(150)], [set(naive_passages(each)) for each in known]
-    quotes, spans = Passages(known).quotes_in(texts), list(map(naive_spans, texts))
+    quotes, spans = Passages(*Words.weighed(known)).quotes_in(texts), list(map(naive_spans, texts))
     expected = {at for at, own in enumerate(spans) if any(own & each for each in passages)}
+    assert have_passages(*Words.weighed(known)).tolist() == list(map(bool, passages))
     assert quotes.keys() == expected and 0 < len(expected) < len(texts)
     assert all(quote.words.replace(" ", "") in passages[quote.known_text] & spans[at] for at, quote in quotes.items())

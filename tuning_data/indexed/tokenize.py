@@ -76,7 +76,7 @@ class _EncodeAndCache:
     caches: list[ShardCache] | None
 
     def warm_up(self) -> None:
-        self.encoders[0].texts.warm_up()
+        self.encoders[0].warm_up()
 
     def __call__(self, item: _ShardToEncode) -> Path | bytes | TuningDataError:
         try:

@@ -1,8 +1,10 @@
 """The sources under `decontaminate`, and which training records quote them."""
 
 import logging
+import re
 from collections.abc import Container, Iterator, Sequence
-from itertools import islice
+from functools import cached_property
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +15,18 @@ from tuning_data.hashing import digest
 from tuning_data.ranks import is_main_process
 from tuning_data.read.handlers import Handler
 from tuning_data.read.nested_columns import opened
-from tuning_data.read.passages import SHORTEST_QUOTE, Passages
+from tuning_data.read.passages import SHORTEST_QUOTE, Passages, have_passages
 from tuning_data.read.rows import ReadRow, RowReader
 from tuning_data.read.shards import Codec, Record
 from tuning_data.read.sources import Source
+from tuning_data.read.words import Words
 
 logger = logging.getLogger(__name__)
 
 # Of a record. Left out, they let a quote run on from one message or part into the next.
 _NOT_TEXT = frozenset({"role", "type", "image", "images"})
 _IDS = "input_ids", "chosen_ids", "rejected_ids"
+_SPELLS_OUT_TEXTS = re.compile(r"""[\[{][\s\[{]*["']""")
 
 
 class Match(NamedTuple):
@@ -37,12 +41,21 @@ class Benchmarks:
         self._tokenizer = tokenizer
         rows = [list(_rows(entry, tokenizer)) for entry in entries]
         self._places = [place for own in rows for place, texts in own for _ in texts]
-        self._passages = Passages([text for own in rows for _, texts in own for text in texts])
-        self.content = self._passages.digest
+        self._known = words, weights = Words.weighed([text for own in rows for _, texts in own for text in texts])
+        self.content = digest(words.letters, words.edges.astype("<i8", copy=False).data, weights.data)
         self.digest = digest(self.content, self._places)
-        usable = {self._places[text] for text in np.flatnonzero(self._passages.has_passage).tolist()}
+        usable = set(compress(self._places, have_passages(words, weights).tolist()))
         for entry, own in zip(entries, rows):
             _warn_of_short_rows(entry, [place for place, _ in own if place not in usable], len(own))
+
+    @cached_property
+    def _passages(self) -> Passages:
+        """A start that finds every shard in the cache needs none."""
+        return Passages(*self._known)
+
+    def warm_up(self) -> None:
+        """Make what forked workers should share."""
+        _ = self._passages
 
     def matches(self, records: Sequence[Record]) -> dict[int, Match]:
         """By their positions, for the records that quote a benchmark."""
@@ -65,7 +78,7 @@ def _texts_in(row: Record, skipped: Container[str] = ()) -> list[str]:
     while pending:
         if isinstance(value := pending.pop(), str):
             texts.append(value)
-            if value.startswith(("[", "{")) and (inner := opened(value)) is not value:
+            if _SPELLS_OUT_TEXTS.match(value) and (inner := opened(value)) is not value:
                 pending.append(inner)
         elif isinstance(value, dict):
             for key in reversed(value):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tuning_data.hashing import digest
 from tuning_data.read.words import WORD, Words
+from tuning_data.store.ragged import offsets_of, sums
 
 LONG_QUOTE, SHORTEST_QUOTE = 13, 8  # in words
 _FEWEST_QUOTING = 5  # words: "12345678" has the letters of "1 2 3 4 5 6 7 8", and is no quote of it
@@ -28,14 +28,11 @@ class Quote(NamedTuple):
 
 
 class Passages:
-    """Those of some known texts."""
+    """Those of some known texts, which are given as `Words.weighed` makes them."""
 
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._words, weights = Words.weighed(texts)
-        firsts, stops = _passages(self._words, weights)
-        self.has_passage = np.diff(np.searchsorted(firsts, self._words.text_ends), prepend=0) > 0  # for each text
-        self.digest = digest(self._words.letters, self._words.edges.astype("<i8", copy=False).data, weights.data)
-
+    def __init__(self, words: Words, weights: np.ndarray) -> None:
+        self._words = words
+        firsts, stops = _passages(words, weights)
         # A slot has two bits for each block: whether a stem reaches so far, and whether one ends there.
         bits = max(len(firsts) * _SLOTS_PER_PASSAGE, 1 << 16).bit_length()
         self._table, self._shift = np.zeros(1 << bits, np.uint8), np.uint64(64 - bits)
@@ -114,9 +111,15 @@ def _rarest(found: Iterator[list[int]]) -> list[int]:
     return rarest
 
 
+def have_passages(words: Words, weights: np.ndarray) -> np.ndarray:
+    """For each text, whether it is long enough to be quoted."""
+    with_ends = sums(weights, np.concatenate([[0], words.text_ends + 1]))
+    return with_ends - WORD >= SHORTEST_QUOTE * WORD
+
+
 def _passages(words: Words, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first word of each, and the word after its last."""
-    before = np.concatenate([[0], np.cumsum(weights, dtype=np.int64)])
+    before = offsets_of(weights)
     sizes = np.diff(words.text_ends, prepend=-1)
     stops = np.minimum(np.searchsorted(before, before[:-1] + LONG_QUOTE * WORD), np.repeat(words.text_ends, sizes))
     needed = np.full(len(weights), LONG_QUOTE * WORD)

@@ -56,6 +56,10 @@ class StreamedDataset:
     size_unit: SizeUnit | None = None  # set if its cost in the mix is how much of it has been read
     seed_name: str = ""
 
+    def __post_init__(self) -> None:
+        if self.encoder.benchmarks:  # or each worker would, in every epoch
+            self.encoder.benchmarks.warm_up()
+
     @cached_property
     def bad_rows(self) -> BadRows:
         return BadRows(self.config.on_bad_row, self.rejected_file)

@@ -45,6 +45,12 @@ class ShardEncoder:
     texts: TextEncoder | SentencePieceEncoder
     benchmarks: Benchmarks | None = None  # rows that quote them are only flagged: they may yet be held out
 
+    def warm_up(self) -> None:
+        """Load what forked workers should share."""
+        self.texts.warm_up()
+        if self.benchmarks:
+            self.benchmarks.warm_up()
+
     def encode(
         self, shards: Sequence[Shard], rows: Sequence[range] = (), wanted: KeyFilter | None = None
     ) -> EncodedShard:
