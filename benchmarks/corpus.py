@@ -56,9 +56,9 @@ def with_tool_call(row: dict, number: int) -> dict:
 
 
 def exam(texts: list[str], rng: random.Random) -> Iterator[dict]:
-    """14,000 questions with four choices, as many and as long as MMLU's. One in 50 is a quote from the texts.
+    """14,000 questions with four choices, about the size of a large benchmark. One in 50 is a quote from the texts.
 
-    The others are made of the texts' own pairs of words, so that they begin like a quote far more often than real ones.
+    The others are made of the texts' own pairs of words, so that they begin like a quote often.
     """
     pages = [words for text in texts if len(words := text.split()) > 100]
 
