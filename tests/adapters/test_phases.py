@@ -106,7 +106,7 @@ def test_the_trainers_of_other_stages_keep_the_order(make, smol, model_folder, s
     sides = {} if stage == "prompt" else {"chosen": " yes", "rejected": " no"}
     sets = [{"name": word, "path": [{"prompt": f"{word} {at}", **sides} for at in range(30)]} for word in ("a", "the")]
     phases = [{"size": 12, "weights": {"a": 1}}, {"size": 12, "weights": {"the": 1}}]
-    data = make(tokenizer=tokenizer, stage=stage, datasets=sets, phases=phases, streaming=streaming)
+    data = make(tokenizer=tokenizer, stage=stage, datasets=sets, phases=phases, streaming=streaming, track=True)
     model = tiny_llama(tokenizer, LlamaForSequenceClassification, num_labels=1) if stage == "rm" else model_folder
     more = {"num_generations": 2, "per_device_train_batch_size": 8} if stage == "prompt" else {}
     args = arguments(settings, **{"max_steps": 6, "per_device_train_batch_size": 4} | more)

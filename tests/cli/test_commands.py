@@ -37,7 +37,7 @@ def test_every_recipe_trains(model_folder, words):
             "--model",
             model_folder,
             "--import",
-            "recipes/rewards.py",
+            "recipes/handlers.py" if name == "annealing" else "recipes/rewards.py",
             *QUICK,
             *overrides,
         )
@@ -46,6 +46,25 @@ def test_every_recipe_trains(model_folder, words):
     assert [entry["step"] for entry in log_of(f"out/{name}") if "train_loss" in entry] == [2]
     is_adapter = name in ("dpo", "qlora") or "model.use_peft=true" in overrides
     assert Path("out", name, "adapter_model.safetensors" if is_adapter else "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("kind", [[], ["data.tokenized_path=saved"], ["data.streaming=true", "training.max_steps=9"]])
+def test_the_annealing_recipe_trains_what_it_says_in_the_order_that_it_says(model_folder, kind, capsys):
+    quick = CACHE, "data.packing=false", "training.per_device_train_batch_size=4", "training.logging_steps=3", *kind
+    assert (
+        command("train", "recipes/annealing.yaml", "--model", model_folder, "--import=recipes/handlers.py", *quick) == 0
+    )
+    capsys.readouterr()
+    assert not any(command("trace", "out/annealing", step) for step in range(1, 10))
+    places = capsys.readouterr().out.split()
+    assert [sum("answers.jsonl" in place for place in part) for part in (places[:24], places[24:])] == [4, 10]
+    assert len(places) == 36 and max(map(places.count, places)) > 1  # the answers of one line
+    assert "recipes/data/answers.jsonl:5" not in places
+    rejected = [json.loads(line) for file in Path("cache/rejected").iterdir() for line in file.read_text().splitlines()]
+    assert [(row["place"], row["benchmark"]) for row in rejected] == [
+        ("recipes/data/answers.jsonl:5", "recipes/data/benchmark.jsonl:1")
+    ] * 2
+    assert {"loss/support", "loss/answers"} <= {key for entry in log_of("out/annealing") for key in entry}
 
 
 def test_the_ul2_recipe_lowers_its_evaluation_loss():
