@@ -16,7 +16,7 @@ from trl import SFTConfig, SFTTrainer
 
 from tests.processes import SCRIPTS, fork_two
 from tests.released.inputs import FORMATS
-from tests.samples import arguments, chat, saved, tiny, tiny_llama, tiny_t5, write_jsonl
+from tests.samples import WORDS, arguments, chat, saved, tiny, tiny_llama, tiny_t5, write_jsonl
 from tests.tasks.test_images import ROW, processor, tiny_llava, vision  # noqa: F401 - two are fixtures
 from tests.tracked import Witness, logged_losses, mean_losses, trace, two_files
 
@@ -177,7 +177,7 @@ def all_ids_reversed(rows):
 UNSPLITTABLE = {
     "`compute_loss_func`": lambda: {"more": {"compute_loss_func": lambda output, *_, **__: output.logits.mean()}},
     "keeps nothing for each token": lambda: {"model": with_own_loss()},
-    "a collator of your own": lambda: {"more": {"data_collator": all_ids_reversed}},
+    "a collator or trainer of your own": lambda: {"more": {"data_collator": all_ids_reversed}},
     "trained on other tokens": lambda: {
         "model": get_peft_model(tiny("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
         "keys": {"datasets": [write_jsonl("c.jsonl", [{"input_ids": [101] * 3, "labels": [101] * 3}] * 9)]},
@@ -191,6 +191,48 @@ def test_what_cannot_be_split_is_said_once_and_still_traced(build, caplog, reaso
     trainer.train()
     assert logged_losses(trainer.state.log_history) == {2: {}, 4: {}} and caplog.text.count(reason) == 1
     assert len(trace("out", 1)) == 6
+
+
+@pytest.mark.parametrize("stage", ["sft", "ul2"])
+def test_a_collator_that_reorders_an_encoder_decoders_rows(build, t5, caplog, stage):
+    texts = {name: [" ".join(words)] * 9 for name, words in (("a", WORDS[:12]), ("b", WORDS[12:]))}
+    row = (lambda text: chat(text, text)) if stage == "sft" else (lambda text: {"text": text})
+    datasets = [write_jsonl(f"texts/{name}.jsonl", map(row, own)) for name, own in texts.items()]
+    keys = {
+        "datasets": datasets,
+        "stage": stage,
+        "max_length": 32,
+        **({"ul2": {"denoisers": "t5"}} if stage == "ul2" else {}),
+    }
+    for step, is_logged in ((1, True), (-1, False)):
+        trainer = build(Seq2SeqTrainer, tiny_t5(t5), keys, t5, max_steps=2, per_device_train_batch_size=8)
+        trainer.data_collator = lambda rows, ours=trainer.data_collator, step=step: ours(rows[::step])
+        trainer.train()
+        assert bool(logged_losses(trainer.state.log_history)[2]) == is_logged == ("other tokens" not in caplog.text)
+
+
+def test_a_trainer_that_reorders_a_batchs_lines(build, caplog):
+    trainer = build()
+    usual = trainer.compute_loss
+    trainer.compute_loss = lambda model, inputs, **more: usual(model, {k: v.flip(0) for k, v in inputs.items()}, **more)
+    trainer.train()
+    assert logged_losses(trainer.state.log_history) == {2: {}, 4: {}} and "changes the batch" in caplog.text
+
+
+def test_a_second_pass_over_a_batch_is_said(build, caplog):
+    trainer = build()
+    usual = trainer.compute_loss
+    trainer.compute_loss = lambda *given, **more: usual(*given, **more) + usual(*given, **more)
+    trainer.train()
+    assert len(logged_losses(trainer.state.log_history)[2]) == 2 and caplog.text.count("of the first pass") == 1
+
+
+def test_an_entry_for_each_epoch_that_a_trainer_has_trimmed(build):
+    trainer = build(max_steps=-1, num_train_epochs=1, logging_strategy="epoch")
+    usual, witness = trainer.log, Witness(trainer)
+    trainer.log = lambda logs, *more: usual({key: logs[key] for key in logs.keys() - {"learning_rate"}}, *more)
+    trainer.train()
+    assert logged_losses(trainer.state.log_history) == {12: pytest.approx(witness.entry(range(1, 13)), rel=1e-5)}
 
 
 def test_sums_that_wait_for_a_late_entry(build, monkeypatch):
@@ -278,16 +320,18 @@ def test_two_ranks_and_then_one(build, llama2):
     ranks = [json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1)]
     for folder in ("indexed", "stream"):
         runs = [rank[folder] for rank in ranks]
+        logging = runs if folder == "indexed" else runs[:1]
         for step in (2, 4):
             expected = mean_losses(run["losses"][str(each)] for run in runs for each in (step - 1, step))
-            assert [logged_losses(run["history"])[step] for run in runs] == [pytest.approx(expected, rel=1e-5)] * 2
+            assert all(logged_losses(run["history"])[step] == pytest.approx(expected, rel=1e-5) for run in logging)
             assert trace(folder, step) == [place for run in runs for place in run["places"][str(step)]]
 
     before = trace("stream", 2)
-    Path("stream/_track/after-0/rows-1-1").rename("elsewhere")
+    (file,) = Path("stream/_track").glob("*/rows-1-1")
+    file.rename("elsewhere")
     with pytest.raises(AssertionError, match="lacks the rows that data-parallel rank 1 had at step 2"):
         trace("stream", 2)
-    Path("elsewhere").rename("stream/_track/after-0/rows-1-1")
+    Path("elsewhere").rename(file)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tuning_data.read.shards.SHARD_BYTES", 2 << 20)  # as the ranks had it
         alone = build(SFTTrainer, keys={"streaming": True, "packing": True}, output_dir="stream")

@@ -58,6 +58,30 @@ def test_a_step_that_was_run_twice_gives_the_later_rows(run):
     assert "no record of step 6" in refusal("out", 6) and refusal("out", 6).endswith("are: 1 to 5.")
 
 
+def test_a_side_track_leaves_the_run_that_goes_on_past_it_alone(run):
+    first = run(max_steps=4, **SAVES)
+    first |= run(resume="out/checkpoint-4", max_steps=6, **SAVES)
+    side = run(resume="out/checkpoint-2", max_steps=3, data_seed=1, save_strategy="no")
+    assert traces([2, 3]) == {2: first[2], 3: side[3]} and side[3] != first[3]
+    first |= run(resume="out/checkpoint-6", max_steps=8)
+    assert traces(range(1, 9)) == first
+
+
+def test_a_file_that_changed_after_its_folder_was_made(run, make, llama2, capsys):
+    make(tokenizer=llama2, datasets=two_files(), tokenized_path="saved").prepare()
+    os.utime("saved/tuning_data.json", (1e9, 1e9))
+    data = make(tokenizer=llama2, tokenized_path="saved", track=True)
+    Trainer(**data.trainer_kwargs(tiny("llama"), arguments(max_steps=1))).train()
+    assert trace("out", 1) and "written after its rows were read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", ["./d/", "./d/*.jsonl", "./d/a.jsonl", "d"])
+def test_paths_are_spelt_as_in_the_recipe(run, path):
+    write_jsonl("d/a.jsonl", numbered(1))
+    run({"datasets": [path]}, max_steps=1)
+    assert trace("out", 1) == [f"{path.partition('d')[0]}d/a.jsonl:1"]
+
+
 def test_nothing_stale_is_left(run):
     first = run(max_steps=6, **SAVES)
     run({"track": False}, "out/checkpoint-2", **SAVES)
@@ -227,11 +251,12 @@ def test_a_forward_pass_that_no_hook_sees(sampling):
     assert trace("out", 1) == ["q.jsonl:1"] * 2
 
 
-def test_a_batch_that_we_cannot_read_still_has_its_places(make, small_smol):
+@pytest.mark.parametrize("part", [slice(1), slice(None, None, -1)], ids=["fewer", "reversed"])
+def test_a_batch_that_is_not_its_rows_still_has_its_places(make, small_smol, part):
     data = make(questions(2, chosen=[reply("yes")], rejected=[reply("no")]), small_smol, stage="rm", track=True)
     model = tiny_llama(small_smol, LlamaForSequenceClassification, num_labels=1)
     kwargs = data.trainer_kwargs(model, arguments(trl.RewardConfig, max_steps=1))
-    trl.RewardTrainer(**kwargs | {"data_collator": lambda rows: data.collator(rows[:1])}).train()
+    trl.RewardTrainer(**kwargs | {"data_collator": lambda rows: data.collator(rows[part])}).train()
     assert sorted(trace("out", 1, "--text")[::3]) == [f"q.jsonl:{line} (its text was not recorded)" for line in (1, 2)]
 
 
@@ -241,8 +266,8 @@ def test_a_long_run_keeps_all_places_and_the_latest_text(run, monkeypatch):
     given = run(max_steps=8)
     assert traces(given) == given and "only that of the latest steps is kept" in refusal("out", 3, "--text")
     assert [line.split()[0] for line in trace("out", 4, "--text")[::3]] == given[4]
-    assert sum(file.stat().st_size for file in Path("out/_track/after-0").glob("rows-*")) < 8 * 150
-    os.truncate("out/_track/after-0/rows-0-1", 30)
+    assert sum(file.stat().st_size for file in Path("out/_track").glob("*/rows-*")) < 8 * 150
+    os.truncate(*Path("out/_track").glob("*/rows-0-1"), 30)
     assert "cut short" in refusal("out", 3) and trace("out", 4) == given[4]
 
 
@@ -255,7 +280,7 @@ def test_the_stored_format():
 
 
 def test_mistakes_and_damage():
-    folder = Path(shutil.copytree(SAMPLE, "out"), "_track", "after-0")
+    folder = Path(shutil.copytree(SAMPLE, "out"), "_track", "start-1")
     Path("out/checkpoint-2").mkdir()
     assert "is no folder" in refusal("nowhere", 1) and "Train with `track: true`" in refusal(".", 1)
     assert f"which is {Path.cwd() / 'out'}" in refusal("out/checkpoint-2", 1)
@@ -264,7 +289,7 @@ def test_mistakes_and_damage():
     rows = (folder / "rows-0-1").read_bytes()
     for torn in (rows[:-1], rows[:-45], rows[:-9] + b"?" + rows[-8:]):
         (folder / "rows-0-1").write_bytes(torn)
-        assert "step 2 in out/_track/after-0 is cut short" in refusal("out", 2) and len(trace("out", 1)) == 2
+        assert "step 2 in out/_track/start-1 is cut short" in refusal("out", 2) and len(trace("out", 1)) == 2
     (folder / "text-0-1").unlink()
     (folder / "text-0-1").mkdir()
     assert "Cannot read" in refusal("out", 1, "--text")

@@ -22,6 +22,8 @@ def run(kind, args, **keys):
     recipe = {"datasets": ["a.jsonl", "b.jsonl"], "cache_dir": "cache", "track": True, "max_length": 16, **keys}
     trainer = kind(**DataModule(recipe, tokenizer).trainer_kwargs(tiny("llama"), args))
     witness = Witness(trainer)
+    if kind is SFTTrainer and not trainer.is_world_process_zero():  # as a subclass may log on one rank only
+        trainer.log = lambda *_: None
     trainer.train()
     places = {step: witness.places(step) for step in witness.inputs}
     return {"places": places, "losses": witness.losses, "history": trainer.state.log_history}

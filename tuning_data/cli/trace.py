@@ -72,13 +72,21 @@ def _places(origins: list[Origin], start: Start) -> dict[Origin, str]:
 
 
 def _place(origin: Origin, lines_before: dict[int, int], start: Start) -> str:
-    if not (path := start.spellings.get(origin.path, origin.path)):
+    if not origin.path:
         return "(unknown file and line)"
+    path = _as_in_the_recipe(origin.path, start.spellings)
     if origin.offset not in lines_before:
         return place(path, origin.line, origin.row, origin.offset)
     if not origin.line:
         return f"{path}:{origin.row}"
     return place(path, lines_before[origin.offset] + origin.line, origin.row)
+
+
+def _as_in_the_recipe(path: str, spellings: dict[str, str]) -> str:
+    for outer in () if "://" in path else (Path(path), *Path(path).parents):
+        if spelt := spellings.get(str(outer)):
+            return spelt if outer == Path(path) else f"{spelt}/{Path(path).relative_to(outer)}"
+    return path
 
 
 def _count_lines(path: str, offsets: Iterable[int], start: Start) -> dict[int, int]:
@@ -104,6 +112,6 @@ def _file_at(path: str, start: Start) -> File:
         return File(path)
     here = Path(path).expanduser()
     found = there if (there := start.directory / here).exists() else here
-    if found.is_file() and found.stat().st_mtime > start.time:
-        logger.warning("%s was written after the run began, so its lines may have moved.", path)
+    if found.is_file() and found.stat().st_mtime > start.read_at:
+        logger.warning("%s was written after its rows were read, so its lines may have moved.", path)
     return File(str(found))

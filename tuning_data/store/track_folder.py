@@ -1,22 +1,24 @@
 """What `track` writes into a run's output folder, and `trace` reads.
 
-    _track/after-500/       one *start*: a call of `train`, here from the checkpoint of step 500
+    _track/start-<time>/    one *start*: a call of `train`, here from the checkpoint of step 500
         start.json
         tokenizer.json.gz
         rows-3-501          the origins of replica 3's rows, from step 501 on: see `step_log.py`
         text-3-501          their tokens
 
-Each replica writes its own files, so no step waits for another rank. A step belongs to the last start before it.
+Each replica writes its own files, so no step waits for another rank. The run is the latest start, and before that
+the start that saved the checkpoint which it resumed from, and so on. Other starts were side tracks.
 """
 
 import gzip
+import re
 import shutil
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -29,7 +31,7 @@ from tuning_data.store.step_log import StepLog, TornFrame, numbers_after
 TRACK_VERSION = 1
 FOLDER = "_track"  # `push_to_hub` leaves out what starts with an underscore, and this holds the training data
 TEXT_FILES = 16  # that each replica keeps of each start. Origins are all kept
-_START, _HEADER, _TOKENIZER = "after-", "start.json", "tokenizer.json.gz"
+_START, _HEADER, _TOKENIZER = "start-", "start.json", "tokenizer.json.gz"
 _TRAINED = np.uint32(1 << 31)
 
 
@@ -53,14 +55,23 @@ def unmarked(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return tokens & ~_TRAINED, tokens >= _TRAINED
 
 
+class Checkpoint(msgspec.Struct):
+    """What a trainer's state holds of ours: the last step that a start recorded."""
+
+    start: int
+    step: int
+
+
 class Start(msgspec.Struct):
-    """The content of `start.json`. A start without `track` has no `replicas`."""
+    """The content of `start.json`. It goes on `after` a step. A start without `track` has no `replicas`."""
 
     version: int
-    replicas: Annotated[int, msgspec.Meta(ge=0)]
-    directory: str  # which relative paths are relative to
-    time: float
-    spellings: dict[str, str] = {}  # the recipe's, where origins have a path in its shortest form
+    after: int
+    resumed: Checkpoint | None
+    replicas: Annotated[int, msgspec.Meta(ge=0)] = 0
+    directory: str = ""  # which relative paths are relative to
+    read_at: float = 0  # the time at which the rows were read, or a later one
+    spellings: dict[str, str] = {}  # the recipe's, of files and folders that origins have in their shortest form
 
 
 class _Versioned(msgspec.Struct):
@@ -77,30 +88,34 @@ class _Text(msgspec.Struct, array_like=True):
     planes: bytes  # the first byte of every token, then the second, and so on, which compresses better
 
 
-def forget_after(output_dir: Path, step: int) -> None:
-    """Training is about to go on from this step, so any later start is no longer part of the run."""
-    for first in numbers_after(output_dir / FOLDER, _START):
-        if first >= step:
-            shutil.rmtree(_folder_of(output_dir, first), ignore_errors=True)  # another node may be at it too
-    with suppress(OSError):
-        (output_dir / FOLDER).rmdir()
+def forget(output_dir: Path) -> None:
+    shutil.rmtree(output_dir / FOLDER, ignore_errors=True)  # another node may be at it too
 
 
-def note_start(output_dir: Path, step: int, replicas: int = 0, tokenizer: str = "", paths: Sequence[str] = ()) -> None:
-    spellings = {str(Path(path)): path for path in paths if "://" not in path and str(Path(path)) != path}
-    start = Start(TRACK_VERSION, replicas, str(Path.cwd()), time.time(), spellings)
-    folder = _folder_of(output_dir, step)
+def next_start(output_dir: Path) -> int:
+    """A number above those of the folder's starts, and unlike those of any other folder's."""
+    return max([time.time_ns(), *(number + 1 for number in numbers_after(output_dir / FOLDER, _START))])
+
+
+def note_start(output_dir: Path, number: int, start: Start, tokenizer: str = "") -> None:
+    folder = _folder_of(output_dir, number)
     with writing(folder, "output_dir"):
         if tokenizer:
             write_whole(folder / _TOKENIZER, gzip.compress(tokenizer.encode(), compresslevel=3))
         write_whole(folder / _HEADER, msgspec.json.encode(start))
 
 
-class StepWriter:
-    """One replica's part of the start that goes on after a step."""
+def spellings_of(paths: Sequence[str]) -> dict[str, str]:
+    """Of a glob, the folder that it begins with."""
+    fixed = [re.sub(r"/[^/]*[*?[].*", "", path).rstrip("/") for path in paths if "://" not in path]
+    return {str(Path(path)): path for path in fixed if path and str(Path(path)) not in fixed}
 
-    def __init__(self, output_dir: Path, after: int, replica: int) -> None:
-        self._folder = _folder_of(output_dir, after)
+
+class StepWriter:
+    """One replica's part of a start."""
+
+    def __init__(self, output_dir: Path, start: int, replica: int) -> None:
+        self._folder = _folder_of(output_dir, start)
         self._rows, self._text = _logs_of(self._folder, replica)
 
     def write(self, step: int, held: Sequence[Held], *, is_exact: bool) -> None:
@@ -117,11 +132,10 @@ class RecordedStep:
 
     def __init__(self, output_dir: Path, step: int) -> None:
         self._output_dir, self._step = output_dir, step
-        self._starts = _starts_in(output_dir)
-        if step <= self._starts[0]:
+        self._run = list(_run_in(output_dir))
+        if not (own := next((each for each in self._run if each.start.after < step <= each.last_step), None)):
             raise self._out_of_range()
-        self._folder = _folder_of(output_dir, max(first for first in self._starts if first < step))
-        self.start = _read_start(self._folder)
+        self._folder, self.start = own.folder, own.start
         self._logs = [_logs_of(self._folder, replica) for replica in range(self.start.replicas)]
         parts = [self._read(rows) for rows, _ in self._logs]
         if not any(parts):
@@ -170,17 +184,36 @@ class RecordedStep:
 
     def _out_of_range(self) -> DataError:
         spans: list[list[int]] = []
-        for after, next_start in zip(self._starts, [*self._starts[1:], None]):
-            last = _logs_of(_folder_of(self._output_dir, after), 0)[0].last_step()
-            if last and spans and spans[-1][1] == after:
-                spans[-1][1] = min(last, next_start or last)
-            elif last:
-                spans.append([after + 1, min(last, next_start or last)])
+        for folder, start, last_step in reversed(self._run):
+            last = min(_logs_of(folder, 0)[0].last_step() or 0, last_step)
+            if last > start.after and spans and spans[-1][1] == start.after:
+                spans[-1][1] = last
+            elif last > start.after:
+                spans.append([start.after + 1, last])
         known = ", ".join(f"{first} to {last}" for first, last in spans) or "none so far"
         return DataError(
             f"{self._output_dir} has no record of step {self._step}. The steps that were trained there with `track`, "
             f"as the trainer's log counts them, are: {known}."
         )
+
+
+class _Stretch(NamedTuple):
+    """A start, and the last of its steps that is still part of the run."""
+
+    folder: Path
+    start: Start
+    last_step: int
+
+
+def _run_in(output_dir: Path) -> Iterator[_Stretch]:
+    """From the latest back."""
+    numbers = _starts_in(output_dir)
+    wanted: Checkpoint | None = Checkpoint(numbers[-1], sys.maxsize)
+    for number in reversed(numbers):
+        if wanted and wanted.start == number:
+            start = _read_start(folder := _folder_of(output_dir, number))
+            yield _Stretch(folder, start, wanted.step)
+            wanted = start.resumed
 
 
 def _starts_in(output_dir: Path) -> list[int]:
@@ -190,7 +223,10 @@ def _starts_in(output_dir: Path) -> list[int]:
         return starts
     if (run := output_dir.resolve().parent).joinpath(FOLDER).is_dir():
         raise DataError(f"{output_dir} has no record of steps. Give the run's `output_dir`, which is {run}.")
-    raise DataError(f"{output_dir} has no record of steps. Train with `track: true` under `data` to have one.")
+    raise DataError(
+        f"{output_dir} has no record of steps. Train with `track: true` under `data` to have one, and from Python "
+        "keep the `callbacks` that `trainer_kwargs` gives."
+    )
 
 
 def _read_start(folder: Path) -> Start:
@@ -210,8 +246,8 @@ def _damaged(path: Path, error: Exception) -> DataError:
     return DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Copy the folder again.")
 
 
-def _folder_of(output_dir: Path, after: int) -> Path:
-    return output_dir / FOLDER / f"{_START}{after}"
+def _folder_of(output_dir: Path, start: int) -> Path:
+    return output_dir / FOLDER / f"{_START}{start}"
 
 
 def _logs_of(folder: Path, replica: int) -> tuple[StepLog, StepLog]:

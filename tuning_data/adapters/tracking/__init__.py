@@ -8,5 +8,5 @@
    opens (`parcels.py`). The trainer, the model and the reward functions get what they would without `track`.
 4. During a step, a hook sees each forward pass (`step_hook.py`). `losses.py` adds up by dataset what the pass computed
    for each token (`token_losses.py`). For GRPO and RLOO, `prompts.py` finds which prompts it was given.
-5. At the step's end, its contents go to the output folder (`store/track_folder.py`), where `trace` finds them.
+5. At the step's end, `starts.py` has its contents written to the output folder, where `trace` finds them.
 """

@@ -6,23 +6,24 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tuning_data.adapters.distributed import from_all_ranks, own_replica
 from tuning_data.adapters.serving import Serving
 from tuning_data.adapters.stock_trainers import trainer_of
 from tuning_data.adapters.tracking.contents import Contents, layout_of
-from tuning_data.adapters.tracking.decoding import decoder_of
 from tuning_data.adapters.tracking.losses import DatasetLosses
 from tuning_data.adapters.tracking.parcels import follow_batches
 from tuning_data.adapters.tracking.prompts import PromptFinder, is_repeat
+from tuning_data.adapters.tracking.starts import Recorder, UntrackedCallback
 from tuning_data.adapters.tracking.step_hook import StepHook
 from tuning_data.adapters.trainer_frames import trainer_frames
-from tuning_data.store.track_folder import FOLDER, Held, StepWriter, forget_after, note_start
+from tuning_data.store.origin_column import ORIGINS
+from tuning_data.store.track_folder import FOLDER, Held
 
 logger = logging.getLogger(__name__)
 
 _NOT_FOLLOWED = (
     "`track` has no effect, as the batches do not come straight from Accelerate's loader. "
-    "That is so under sequence parallelism (Ulysses), on XLA, and with a loader of your own."
+    "That is so under sequence parallelism (Ulysses), on XLA, and with a loader of your own, whose collator must "
+    f"pass over the column `{ORIGINS.name}`."
 )
 _NO_ORIGINS = (
     "`track` cannot tell which file and line a row is from: a `tokenized_path` of version 1 does not store that, and "
@@ -34,18 +35,31 @@ def tracking_callbacks(serving: Serving, args: Any) -> list[TrainerCallback]:
     if serving.train is None:
         return []
     if serving.pipeline.config.track:
-        return [TrackCallback(serving, args)]
-    return [_UntrackedCallback()] if Path(args.output_dir, FOLDER).exists() else []
+        return [tracking := TrackCallback(serving, args), tracking.gathering]
+    return [UntrackedCallback()] if Path(args.output_dir, FOLDER).exists() else []
 
 
-class _UntrackedCallback(TrainerCallback):
-    """For a run without `track` in the folder of one with it, whose record must not pass for this run's."""
+class _GatheringCallback(TrainerCallback):
+    """Gathers the ranks' losses once an entry is due. It comes last, so the other callbacks have said if one is.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if args.local_process_index == 0:
-            forget_after(Path(args.output_dir), state.global_step)
-            if Path(args.output_dir, FOLDER).exists():
-                note_start(Path(args.output_dir), state.global_step)
+    `on_log` would not do, as some trainers log on one rank only.
+    """
+
+    def __init__(self) -> None:
+        self.losses: DatasetLosses | None = None
+        self.entry: dict[str, float] = {}
+        self._gathered_at: int | None = None
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.entry, self._gathered_at = {}, None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.losses and control.should_log:
+            self.entry, self._gathered_at = self.losses.take(), state.global_step
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._gathered_at != state.global_step:  # or `should_log` may be left over, on a rank that did not log
+            self.on_step_end(args, state, control)
 
 
 class TrackCallback(TrainerCallback):
@@ -54,34 +68,29 @@ class TrackCallback(TrainerCallback):
     def __init__(self, serving: Serving, args: Any) -> None:
         self._stock = trainer_of(serving.task, args)
         self._layout = layout_of(serving.task, generates=self._stock.generates)
-        self._tokenizer, self._is_main = serving.pipeline.tokenizer, args.process_index == 0
-        self._paths = [path for entry in serving.pipeline.training for path in entry.paths]
+        self._recorder, self._is_main = Recorder(serving.pipeline), args.process_index == 0
+        self.gathering = _GatheringCallback()
         # A folder of version 1 does not say which dataset a row is from, unless it has only one.
         names = list(serving.report.datasets) if serving.pipeline.config.tokenized_path else []
         self._only_dataset = names[0] if len(names) == 1 else None
         self._warned: set[str] = set()
         self._trainer: Any = None  # while it trains
         self._hook: Any = None
-        self._losses: DatasetLosses | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         self._unhook()
         self._trainer = trainer = next(trainer_frames())["self"]
         # Reporters come before the callbacks that a trainer is given, and would miss what we add to an entry.
-        trainer.callback_handler.callbacks.sort(key=lambda callback: callback is not self)
+        handler = trainer.callback_handler
+        others = [each for each in handler.callbacks if each is not self and each is not self.gathering]
+        handler.callbacks = [self, *others, self.gathering]
         self._inbox = follow_batches(train_dataloader, self._layout, args.gradient_accumulation_steps)
         has_token_losses = self._stock.scores == "tokens"
-        self._losses = DatasetLosses(trainer, self._only_dataset, self._warn) if has_token_losses else None
+        self.gathering.losses = DatasetLosses(trainer, self._only_dataset, self._warn) if has_token_losses else None
         self._prompts = PromptFinder(trainer) if self._stock.generates else None
-
-        folder, replica = Path(args.output_dir).absolute(), own_replica()
-        if args.local_process_index == 0:
-            forget_after(folder, state.global_step)
-        from_all_ranks(None)  # no rank writes before every node has cleared up
-        if args.local_process_index == 0:
-            note_start(folder, state.global_step, replica.count, decoder_of(self._tokenizer), self._paths)
-        leads_its_replica = args.process_index % max(args.world_size // replica.count, 1) == 0
-        self._writer = StepWriter(folder, state.global_step, replica.index) if leads_its_replica else None
+        self._recorder.begin(args, state)
+        if self._inbox is None:
+            self._warn(_NOT_FOLLOWED)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         """The trainer has just fetched this step's batches. Any before those were skipped, to resume."""
@@ -108,26 +117,27 @@ class TrackCallback(TrainerCallback):
             held = [each for own, before in firsts if not (before and is_repeat(own, before)) for each in own.held]
         if not all(each.origins[0].path for each in held):
             self._warn(_NO_ORIGINS)
-        if self._writer and held:
-            self._writer.write(state.global_step, held, is_exact=is_exact)
+        self._recorder.record(state, held, is_exact=is_exact)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if self._losses and logs.keys() >= {"loss", "learning_rate"}:  # the trainer's own entry, which every rank makes
-            losses = self._losses.take()
-            logs.update(losses)
-            state.log_history[-1].update(losses)  # which is a copy
+        entry, self.gathering.entry = self.gathering.entry, {}
+        if entry:
+            logs.update(entry)
+            state.log_history[-1].update(entry)  # which is a copy
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._unhook()
-        self._trainer = self._losses = self._inbox = None
+        self._trainer = self.gathering.losses = self._inbox = None
 
     def _note(self, inputs: dict[str, Any], output: Any) -> None:
-        """Once for each batch: at its forward pass or, if none was seen, at its end."""
+        """Once for each batch: at its first forward pass or, if none was seen, at its end."""
         if len(self._held) == self._finished < len(self._batches):
             contents = self._batches[self._finished]
             self._held.append(self._prompts.held_by(inputs, contents) if self._prompts else contents.held)
-            if self._losses:
-                self._losses.note(contents, output)
+            if self.gathering.losses:
+                self.gathering.losses.note(contents, inputs.get("labels"), output)
+        elif output is not None and self.gathering.losses:
+            self._warn("The trainer runs the model more than once on a batch. `loss/<dataset>` is of the first pass.")
 
     def _unhook(self) -> None:
         if self._hook:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from tuning_data.collators._rows import Row, document_lengths, labels_of
 from tuning_data.collators._tree import TREE_KEY
@@ -16,6 +18,7 @@ from tuning_data.store.track_folder import Held, marked, unmarked
 from tuning_data.tasks.task import Task
 
 Layout = Literal["documents", "lines", "input and target", "pairs", "prompts"]
+_IDS_ADDED_BY_NOISE = 8
 
 
 @dataclass
@@ -28,6 +31,13 @@ class Contents:
     targets: np.ndarray | None = None
     owners: np.ndarray | None = None
     prompts: list[Any] = field(default_factory=list)
+    label_checksum: int = 0
+
+
+def label_checksum(labels: torch.Tensor) -> torch.Tensor:
+    """It changes when labels move, as when a trainer sorts a batch's lines."""
+    labels = labels.flatten().long()
+    return ((labels - IGNORE) * torch.arange(len(labels), device=labels.device)).sum()
 
 
 def layout_of(task: Task, *, generates: bool) -> Layout:
@@ -39,11 +49,14 @@ def layout_of(task: Task, *, generates: bool) -> Layout:
 def contents_of(rows: Sequence[Row], batch: Any, layout: Layout) -> Contents:
     origins = [origins_of(row) for row in rows]
     try:
-        if layout == "documents":
-            return _of_documents(rows, origins, batch)
         if layout == "prompts":
             return Contents([Held(own) for own in origins], prompts=[row["prompt"] for row in rows])
-        return _of_lines(origins, batch, layout)
+        contents = _of_documents(rows, origins, batch) if layout == "documents" else _of_lines(origins, batch, layout)
+        if layout != "documents" and _are_reordered(rows, contents.held):
+            return Contents([Held(own) for own in origins])
+        if contents.targets is not None:
+            contents.label_checksum = int(label_checksum(torch.as_tensor(batch["labels"])))
+        return contents
     except (LookupError, TypeError, ValueError):  # a user's own collator may make anything of the rows
         return Contents([Held(own) for own in origins])
 
@@ -79,6 +92,15 @@ def _of_lines(origins: list[list[Origin]], batch: Any, layout: Layout) -> Conten
         sides = {"": _lines(batch, batch["completion_mask"] if targets is None else batch["labels"] != IGNORE)}
     held = [Held(own, dict(zip(sides, lines))) for own, *lines in zip(origins, *sides.values(), strict=True)]
     return Contents(held) if targets is None else Contents(held, targets, np.nonzero(targets != IGNORE)[0])
+
+
+def _are_reordered(rows: Sequence[Row], held: list[Held]) -> bool:
+    """Whether a line has ids that only other rows have. Noise adds a few of its own: a prefix, and EOS."""
+    names = [name for name in rows[0] if name.endswith(("_ids", "labels"))]
+    of_rows = [set(chain.from_iterable(np.asarray(row[name]).tolist() for name in names)) for row in rows]
+    of_all, added = set().union(*of_rows), _IDS_ADDED_BY_NOISE if "noise_key" in rows[0] else 0
+    of_lines = (set(unmarked(np.concatenate(list(each.sides.values())))[0].tolist()) for each in held)
+    return any(len(line & of_all - own) > added for line, own in zip(of_lines, of_rows))
 
 
 def _pair_sides(batch: Any) -> dict[str, list[np.ndarray]]:

@@ -26,5 +26,4 @@ def tracked_dataset(serving: Serving, rows: Rows) -> Any:
 def set_for_tracking(settings: Settings) -> None:
     args = settings.args
     settings.set(args, "remove_unused_columns", False, "`track` needs each row's origins")
-    if args.accelerator_config.dispatch_batches:
-        settings.set(args.accelerator_config, "dispatch_batches", False, "`track` follows each rank's own batches")
+    settings.set(args.accelerator_config, "dispatch_batches", False, "`track` follows each rank's own batches")

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from tuning_data.adapters.distributed import from_all_ranks
-from tuning_data.adapters.tracking.contents import Contents
+from tuning_data.adapters.tracking.contents import Contents, label_checksum
 from tuning_data.adapters.tracking.token_losses import TokenLosses, token_losses
 
 _WAITING_BATCHES = 256  # whose sums may stay on the device, since fetching them waits for it
 _OTHER_TOKENS = (
     "the model is trained on other tokens than the rows have. "
-    "Context parallelism, prompt tuning or a collator of your own can cause that"
+    "Context parallelism, prompt tuning, or a collator or trainer of your own that changes the batch can cause that"
 )
 
 
@@ -32,8 +32,8 @@ class DatasetLosses:
         self._tokens = Counter[str]()
         self._fault: str | None = None
 
-    def note(self, contents: Contents, output: Any) -> None:
-        """`output` is None for a batch whose forward pass was not seen."""
+    def note(self, contents: Contents, labels: Any, output: Any) -> None:
+        """The `labels` that the model was given, if any. `output` is None for a forward pass that was not seen."""
         datasets = [each.origins[0].dataset or self._unnamed for each in contents.held]
         if None in datasets:
             self._fault = "the rows do not say which dataset they are from"
@@ -42,10 +42,13 @@ class DatasetLosses:
         elif contents.targets is None or contents.owners is None:
             self._fault = _OTHER_TOKENS
         elif (found := token_losses(output, contents.targets, self._args)) is None:
-            self._fault = "this loss keeps nothing for each token. Liger's does not, and one of your own may not"
+            self._fault = "the model's output keeps nothing for each token, as with Liger's loss, or without `labels`"
         else:
             counts = np.bincount(contents.owners, minlength=len(datasets))
-            self._waiting.append((datasets, counts, _sums_by_piece(found, contents.owners, len(datasets))))
+            sums = _sums_by_piece(found, contents.owners, len(datasets))
+            if labels is not None:  # with other labels than the batch had, the count is made wrong
+                sums[-1] -= (label_checksum(labels) != contents.label_checksum).to(sums.device) * (sums[-1] + 1)
+            self._waiting.append((datasets, counts, sums))
             if getattr(output, "aux_loss", None) is not None:
                 self._warn("`loss` has the router's auxiliary loss in it too, which belongs to no `loss/<dataset>`.")
             if len(self._waiting) >= _WAITING_BATCHES:
