@@ -92,7 +92,7 @@ class Pipeline:
 
     def grouping_of(self, entry: DatasetConfig) -> Grouping | None:
         """By the dataset's name, since a stream reads the rows that it holds out with a changed `entry`."""
-        kinds = tuple(sorted({each.split_by for each in self.with_held_out_rows} - {BY_ROW}))
+        kinds = tuple(sorted({each.split_by for each in self.training} - {BY_ROW}))
         own = next((each for each in self.training if each.name == entry.name), None)
         return Grouping(kinds, own.split_by, bool(own.eval_size)) if own and kinds else None
 

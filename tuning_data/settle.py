@@ -13,14 +13,14 @@ from tuning_data.compat.registry import with_registry_names
 from tuning_data.compat.saved_folders import with_foreign_folder
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.checks import idle_options, refusals_of_task
-from tuning_data.config.dataset import BENCHMARK_KEYS, BY_ROW, CHATML, OWN_OR_CHATML
+from tuning_data.config.dataset import BENCHMARK_KEYS, BY_PROMPT, BY_ROW, CHATML, OWN_OR_CHATML
 from tuning_data.config.stages import support_of, task_for, tasks_of
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import ConfigError, DataError, show
 from tuning_data.indexed.inspection import SavedSplits
 from tuning_data.indexed.saved_folder import current_manifest, folder_of
 from tuning_data.pipeline import Pipeline, own_template
-from tuning_data.read.sources import idle_source_options, is_remote, present_files
+from tuning_data.read.sources import has_splits, idle_source_options, is_remote, present_files
 from tuning_data.store.saved_rows import SavedRows
 from tuning_data.store.tokenized_path import MANIFEST_NAME, Manifest, is_vacant, read_manifest
 from tuning_data.tasks.task import task_class
@@ -74,10 +74,11 @@ def for_inspection(pipeline: Pipeline, sample: int | None) -> tuple[Pipeline, Sa
         config = _reading_saved_rows(config, folder, manifest)
     elif config.has_only_a_folder:
         config = config.with_keys(datasets=[config.tokenized_path])
-    if sample:
-        config = config.with_keys(
-            datasets=_first(_holding_out_one_group(config), sample), eval_datasets=_first(config.eval_datasets, sample)
+    if sample:  # which is too small for the `phases`
+        training, evaluation = (
+            _first(each, sample) for each in (_without_grouped_splits(config), config.eval_datasets)
         )
+        config = config.with_keys(datasets=training, eval_datasets=evaluation, phases=[])
     return _pipeline(config, pipeline.tokenizer, pipeline.processor), saved, manifest
 
 
@@ -96,14 +97,23 @@ def warnings_of(pipeline: Pipeline) -> list[str]:
     for entry in [] if pipeline.saved else pipeline.training + pipeline.evaluation:
         idle = idle_source_options(entry)
         warnings += [f"`{key}` has no effect on dataset {entry.name!r}, {why}." for key, why in idle.items()]
-    return [*warnings, *_idle_entries(pipeline), *pipeline.task.warnings()]
+    return [*warnings, *_warnings_of_entries(pipeline), *pipeline.task.warnings()]
 
 
-def _idle_entries(pipeline: Pipeline) -> Iterator[str]:
+def _warnings_of_entries(pipeline: Pipeline) -> Iterator[str]:
     config = pipeline.config
     weighted = {name for phase in config.phases for name, weight in phase.weights.items() if weight}
-    if weighted and (unused := [entry.name for entry in pipeline.training if entry.name not in weighted]):
-        yield f"None of the `phases` gives a weight to {show(unused)}, so their rows are not trained."
+    for entry in pipeline.training:
+        if weighted and entry.name not in weighted:
+            yield f"None of the `phases` gives {show(entry.name)} a weight, so its rows are not trained."
+    if any(entry.split_by == BY_PROMPT and (entry.eval_size or 0) >= 1 for entry in config.resolved()[0]):
+        yield (
+            "With a count as `eval_size`, `split_by: prompt` holds out the same prompts in another stage only if its "
+            "files have the same prompts. To be sure, give a fraction."
+        )
+    for entry in config.benchmarks():
+        if not entry.split and has_splits(entry):
+            yield f"Only the `train` split of the benchmark {show(entry.name)} is looked for. Set `split`, as to `test`."
     for key in sorted({key for entry in config.decontaminate for key in entry.changed_keys()} - BENCHMARK_KEYS):
         yield f"`{key}` has no effect under `decontaminate`, which takes every text. Choose with `handlers`."
 
@@ -171,10 +181,10 @@ def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) ->
     return DataConfig.parse(keys)
 
 
-def _holding_out_one_group(config: DataConfig) -> list[DatasetConfig]:
+def _without_grouped_splits(config: DataConfig) -> list[DatasetConfig]:
     """For a sample, of whose few groups the recipe's `eval_size` may hold out none, or all."""
     return [
-        entry.with_keys(eval_size=1) if own.split_by != BY_ROW and own.eval_size else entry
+        entry.with_keys(eval_size=0) if own.split_by != BY_ROW and own.eval_size else entry
         for entry, own in zip(config.datasets, config.resolved()[0])
     ]
 

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -212,3 +213,25 @@ def test_inspect_shows_no_row_that_is_dropped(make, smol_folder, capsys):
 def test_forked_workers_find_them_too(make):
     rows = [{"text": f"{number} {'Filler. ' * 700}{FERRY * (number % 50 == 0)}"} for number in range(100)]
     assert make(rows, stage="pt", num_workers=2).report.datasets["rows"].dropped == {REASON: 2}
+
+
+def test_the_first_row_of_a_table_without_a_header_counts(make):
+    Path("exam.tsv").write_text(f"{FERRY}\t18\nWhich of the seven blue lamps is by the river?\t3\n")
+    assert {row["benchmark"] for row in listed(only_report(make(polluted(), decontaminate=["exam.tsv"])))} == {
+        "exam.tsv, header"
+    }
+
+
+def test_a_column_that_is_named_like_a_messages_key_is_searched(make):
+    rows = [{"prompt": "a", "type": FERRY}, {"prompt": "b", "type": "c"}]
+    assert only_report(make(rows, stage="prompt")).dropped == {REASON: 1}
+
+
+@pytest.mark.parametrize("path", ["rows", "saved", "some/exam"])
+def test_a_benchmark_with_splits_asks_which(make, caplog, path):
+    splits = datasets.DatasetDict(dict.fromkeys(("train", "test"), datasets.Dataset.from_list(EXAM)))
+    splits.save_to_disk("saved")
+    for split in ("test", None):
+        assert "Only the `train` split" not in caplog.text
+        make(chats(2), decontaminate=[{"path": splits if path == "rows" else path, "split": split}, "exam.jsonl"])
+    assert caplog.text.count("Only the `train` split") == 1

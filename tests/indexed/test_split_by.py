@@ -28,6 +28,13 @@ FORMS = {
     "parts": ("sft", lambda ask: [chat(parts(*ask.split("\n")), "a")]),
     "dpo": ("dpo", lambda ask: [{"prompt": [user(ask)], "chosen": side, "rejected": "z"} for side in "abc"]),
     "rm": ("rm", lambda ask: [{"chosen": chat(ask, "a")["messages"], "rejected": chat(ask, "b")["messages"]}]),
+    "transcripts": (
+        "dpo",
+        lambda ask: [
+            {side: f"\n\nHuman: {ask}\n\nAssistant: {start} {side}" for side in ("chosen", "rejected")}
+            for start in ("Sure", "No.\n\nHuman: Why?\n\nAssistant: It is")
+        ],
+    ),
     "kto": ("kto", lambda ask: [{"prompt": ask, "completion": side, "label": side == "a"} for side in "ab"]),
     "prompt": ("prompt", lambda ask: [{"prompt": [SYSTEM, user(ask)], "solution": "a"}]),
 }
@@ -202,6 +209,23 @@ def test_evaluating_alone_and_a_saved_folder_hold_out_the_same(make):
         make(customers(), eval_size=0.3, tokenized_path="saved").prepare()
 
 
-def test_a_small_sample_can_be_inspected(smol_folder):
-    keys = "data.split_by=customer", "data.eval_size=0.001", "data.cache_dir=cache"
-    assert command("inspect", write_jsonl("a.jsonl", customers()), "--model", smol_folder, *keys, "--sample", "5") == 0
+@pytest.mark.parametrize(("column", "words"), [("customer", "5 rows for training"), ("custmer", "with no 'custmer'")])
+def test_a_sample_of_one_group_can_be_inspected(smol_folder, capsys, column, words):
+    path, keys = write_jsonl("a.jsonl", customers(spelt=lambda _: 1)), ("data.eval_size=0.001", "data.cache_dir=cache")
+    assert command("inspect", path, "--model", smol_folder, f"data.split_by={column}", *keys, "--sample", "5") == 0
+    assert words in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [0.25, 10])
+def test_subsample_thins_only_the_training_rows_and_a_count_gets_a_warning(make, small_smol, size, caplog):
+    whole, thinned = (make(asking(range(60)), eval_size=size, split_by="prompt", subsample=each) for each in (1, 0.1))
+    assert asked(small_smol, thinned.eval_dataset) == asked(small_smol, whole.eval_dataset)
+    assert len(thinned.train_dataset) == len(whole.train_dataset) // 10
+    assert ("give a fraction" in caplog.text) == (size == 10)
+
+
+@pytest.mark.parametrize("prompt", [{}, {"prompt": "N?"}])
+def test_a_prompt_that_depends_on_the_replies_is_noted(make, prompt):
+    rows = [{"chosen": f"N? {number} It is yes", "rejected": f"N? {number} It is no"} | prompt for number in range(9)]
+    notes = make(rows, stage="dpo", split_by="prompt").report.datasets["rows"].notes
+    assert any("two sides begin with" in note for note in notes) != bool(prompt)

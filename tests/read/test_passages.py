@@ -37,7 +37,8 @@ def words(first, stop):
         (f"質問：{JAPANESE}。", JAPANESE),
         (f"คำถาม{THAI}ครับ", THAI),
         (TURKISH.replace("I", "ı").replace("İ", "i"), TURKISH),
-        (words(2, 14), None),
+        (words(2, 13), None),
+        (words(2, 14).replace("-", " "), LONG),
         (words(0, 19).replace("sells", "buys"), None),
         (SHORT[:-2], None),
         (SHORT.replace("harbour", "harbours"), None),
@@ -50,22 +51,38 @@ def test_a_quote_is_found_however_it_is_written_and_less_is_not(text, quoted):
     assert {at: KNOWN[quote.known_text] for at, quote in quotes.items()} == ({2: quoted} if quoted else {})
 
 
+@pytest.mark.parametrize(
+    "question",
+    [
+        "วันนี้ฉันจะไปซื้อข้าวที่ตลาดกับแม่",
+        "日本で一番高い山は何ですか？",
+        "He left—she stayed—who paid the final bill?",
+        "Which well-known twentieth-century author wrote this novel?",
+        "ሀሁ፡ለሉ፡መሙ፡ረሩ፡ሰሱ፡ቀቁ፡በቡ፡ተቱ",
+    ],
+)
+def test_a_question_of_about_eight_words_is_found_however_they_are_parted(question):
+    assert list(Passages(*Words.weighed([question])).quotes_in([question[:-4], f"Q\u200b{question} A"])) == [1]
+
+
 def test_of_texts_with_one_preamble_the_one_that_is_quoted_is_named():
     known = [f"{LONG} How many stones are there in all of the rivers of country {number}?" for number in range(50)]
     assert Passages(*Words.weighed(known)).quotes_in([known[31], LONG]) == {
         0: (31, "how many stones are there in all of the rivers of country 31"),
-        1: (0, "janets ducks lay 16 eggs a day and she sells the wellknown remainder"),
+        1: (0, "janets ducks lay 16 eggs a day and she sells the well known"),
     }
 
 
 def naive_passages(text):
-    """Weights are in sixths of a word."""
-    weighed = [(re.sub(r"\W", "", word), 4 if word in "山川" else 6) for word in re.findall(r"[山川]|[^山川\s]+", text)]
+    """Weights are in quarters of a word."""
+    weighed = [
+        (re.sub(r"\W", "", word), 3 if word in "山川" else 4) for word in re.findall(r"[山川]|[^山川\s-]+", text)
+    ]
     weighed = [(word.lower(), weight) for word, weight in weighed if word]
     for first in range(len(weighed)):
         totals = list(accumulate(weight for _, weight in weighed[first:]))
-        count = next((at + 1 for at, total in enumerate(totals) if total >= 13 * 6), None)
-        if count or (first == 0 and totals[-1] >= 8 * 6):
+        count = next((at + 1 for at, total in enumerate(totals) if total >= 13 * 4), None)
+        if count or (first == 0 and totals[-1] >= 8 * 4):
             yield "".join(word for word, _ in weighed[first:][:count])
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tuning_data.config.dataset import BY_ROW
 from tuning_data.errors import DataError
 from tuning_data.plan.ledger import RowLedger, not_empty
 from tuning_data.plan.mix import Mix, set_shares
@@ -35,6 +36,8 @@ def plan_run(
     seed = planner.config.seed
     examples = {ledger: _selected(planner, ledger) for ledger in (*training, *evaluation)}
     held_out = hold_out_all(training, examples, seed)
+    for ledger in filter(_splits_by_group, training):
+        examples[ledger] = Selector(ledger.config, seed).subsample_documents(ledger, examples[ledger])
     given = {ledger: examples[ledger] for ledger in evaluation}
     plans = {ledger: _rows(planner, ledger, examples.pop(ledger)) for ledger in (*training, *evaluation)}
 
@@ -101,7 +104,13 @@ def _unserved(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray, plan
 
 def _selected(planner: RowPlanner, ledger: RowLedger) -> np.ndarray:
     selector = Selector(ledger.config, planner.config.seed)
-    return selector.subsample_documents(ledger, selector.without_duplicates(ledger, planner.usable(ledger)))
+    examples = selector.without_duplicates(ledger, planner.usable(ledger))
+    return examples if _splits_by_group(ledger) else selector.subsample_documents(ledger, examples)
+
+
+def _splits_by_group(ledger: RowLedger) -> bool:
+    """Then `subsample` comes after the split, so that the groups are the same as in other stages and in streams."""
+    return bool(ledger.config.eval_size) and ledger.config.split_by != BY_ROW
 
 
 def _rows(planner: RowPlanner, ledger: RowLedger, examples: np.ndarray) -> Plan:

@@ -23,8 +23,9 @@ from tuning_data.read.words import Words
 
 logger = logging.getLogger(__name__)
 
-# Of a record. Left out, they let a quote run on from one message or part into the next.
-_NOT_TEXT = frozenset({"role", "type", "image", "images"})
+# Of a message or its parts. Left out, they let a quote run on from one message or part into the next.
+_NOT_TEXT = frozenset({"role", "type", "image"})
+_LINE_OR_ROW = r"(:\d+)?(, row \d+)?$"
 _IDS = "input_ids", "chosen_ids", "rejected_ids"
 _SPELLS_OUT_TEXTS = re.compile(r"""[\[{][\s\[{]*["']""")
 
@@ -65,13 +66,13 @@ class Benchmarks:
     def _text_of(self, record: Record) -> str:
         if "prompt" not in record and not record.keys().isdisjoint(_IDS):
             return "\n".join(self._tokenizer.decode(record[name]) for name in _IDS if name in record)
-        texts = _texts_in(record, _NOT_TEXT)
+        texts = _texts_in([value for name, value in record.items() if name != "images"], _NOT_TEXT)
         if isinstance(record.get("prompt"), str) and isinstance(record.get("rejected"), str):
             texts += record["prompt"], record["rejected"]  # it too goes on from the prompt, perhaps within a sentence
         return "\n".join(texts)
 
 
-def _texts_in(row: Record, skipped: Container[str] = ()) -> list[str]:
+def _texts_in(row: Record | list[Any], skipped: Container[str] = ()) -> list[str]:
     """A text that spells out JSON counts as it is and by its own texts, whose escapes would hide a quote."""
     texts = []
     pending: list[Any] = [row]
@@ -92,10 +93,15 @@ def _texts_in(row: Record, skipped: Container[str] = ()) -> list[str]:
 def _rows(entry: DatasetConfig, tokenizer: Any) -> Iterator[tuple[str, list[str]]]:
     """The place and the texts of each row that the entry's handlers leave."""
     read = RowReader(list(map(Handler.from_entry, entry.handlers)), tokenizer)
-    bad_rows = []
+    bad_rows, seen = [], set[str]()
     for place, codec, raw in islice(_raw_rows(entry), entry.max_samples):
         for outcome in read.outcomes(codec, raw):
             if isinstance(outcome, ReadRow):
+                # A table without a header has its first row as the names of its columns.
+                if names := [str(name) for name in outcome.record if name not in seen]:
+                    seen.update(outcome.record)
+                    if have_passages(*Words.weighed(names)).any():
+                        yield f"{re.sub(_LINE_OR_ROW, '', place)}, header", names
                 yield place, _texts_in(outcome.record)
             elif isinstance(outcome, BadRow):
                 bad_rows.append(printable(f"{place}: {outcome}"))
@@ -115,7 +121,7 @@ def _raw_rows(entry: DatasetConfig) -> Iterator[tuple[str, Codec, Any]]:
 def _warn_of_short_rows(entry: DatasetConfig, places: list[str], rows: int) -> None:
     too_short = f"no text of {SHORTEST_QUOTE} words or more"
     if len(places) == rows:
-        _warn(entry, f"has {too_short}, so it drops nothing. Check its `path`.")
+        _warn(entry, f"has {too_short}, so it drops nothing. Check its `path` and `handlers`.")
     elif places:
         _warn(
             entry, f"has {too_short} in {len(places):,} of its {rows:,} rows, such as {places[0]}. They drop nothing."

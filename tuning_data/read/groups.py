@@ -22,6 +22,12 @@ from tuning_data.read.shards import Record
 Groups = dict[str, int]  # by the value of `split_by`
 
 _WHOLE_NUMBER = re.compile(r"-?\d+(?=\.0+$)")  # pandas writes 7 as 7.0 in a column that has blanks
+# A conversation as one text, as in Anthropic's HH-RLHF.
+_FIRST_TURN = re.compile(r"^(?:### )?(?:Human|User):(.*?)^(?:### )?Assistant:", re.MULTILINE | re.DOTALL)
+_DEPENDS_ON_REPLIES = (
+    "with no `prompt` but what their two sides begin with, so `split_by: prompt` may part rows of one question; "
+    "give the prompt a column"
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,11 @@ class Grouping:
     def completed(self, groups: Groups, row: Record, record: Record, notes: list[Note]) -> Groups:
         """With the record's prompt. A row that lacks its own dataset's group is refused, or noted."""
         if BY_PROMPT in self.kinds and (prompt := _first_user_text(record)):
-            groups = groups | {BY_PROMPT: _hash(prompt)}
+            turn = _FIRST_TURN.search(prompt)
+            # Formats differ in white space: each joins parts, or an instruction and its input, in its own way.
+            groups = groups | {BY_PROMPT: _hash("".join((turn[1] if turn else prompt).split()))}
+            if not turn and _is_shared_start(row, record):
+                notes.append(_DEPENDS_ON_REPLIES)
         if self.own in groups or self.own not in self.kinds:
             return groups
         if self.own == BY_PROMPT:
@@ -66,13 +76,20 @@ class Grouping:
 
 
 def _first_user_text(record: Record) -> str:
-    """Without white space, in which formats differ: they join parts, or an instruction and its input, their own way."""
     prompt: Any = record.get("prompt", record.get("messages", ""))
     if not isinstance(prompt, str):
         prompt = next((message.get("content", "") for message in prompt if message["role"] == "user"), "")
     if not isinstance(prompt, str):
         prompt = "".join(part.get("text", "") for part in prompt)
-    return "".join(prompt.split())
+    return prompt.strip()
+
+
+def _is_shared_start(row: Record, record: Record) -> bool:
+    prompt, chosen = record.get("prompt"), record.get("chosen")
+    if not (isinstance(prompt, str) and isinstance(chosen, str)):
+        return False
+    texts = [value for value in row.values() if isinstance(value, str)]
+    return prompt + chosen in texts and prompt.strip() not in map(str.strip, texts)
 
 
 def _cell_text(value: Any) -> str:

@@ -96,11 +96,11 @@ def reading(source: str) -> Iterator[None]:
     """Turns what goes wrong into a `DataError` that names the source."""
     try:
         yield
-    except TuningDataError:
-        raise
-    except UnicodeError as error:
-        raise DataError(f"{source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
     except Exception as error:  # each file system and decompressor has exceptions of its own
+        if isinstance(error, TuningDataError):  # not a clause, which a reader closed at exit could not look up
+            raise
+        if isinstance(error, UnicodeError):
+            raise DataError(f"{source} is not in the expected encoding: {error}. {ENCODING_REMEDY}") from None
         raise unreadable(source, error) from error
 
 

@@ -1,8 +1,9 @@
 """From a dataset's `path` to its files and parts. Nothing here reads rows."""
 
 import glob
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from tuning_data.read.shards import Part, Shard, reading, unreadable
 from tuning_data.read.sniffing import type_by_content
 from tuning_data.read.tables import arrow_parts, megatron_parts, object_parts, parquet_parts
 from tuning_data.read.text_files import text_parts
+from tuning_data.store import datasets_folder
 from tuning_data.store.disk import TemporaryFolder
 from tuning_data.store.megatron import pair, prefix_at
 
@@ -179,6 +181,15 @@ def present_files(config: DatasetConfig) -> list[str]:
             elif not is_remote(path, config) and (Path(path).expanduser().exists() or glob.has_magic(path)):
                 found += [file.url for file in local_files(path, config)]
     return found
+
+
+def has_splits(config: DatasetConfig) -> bool:
+    """Whether `split` may choose among several, of which the default is `train`. It opens nothing remote."""
+    if isinstance(config.path, Mapping):
+        return len(config.path) > 1
+    folders = [Path(path).expanduser() for path in config.paths]
+    is_saved = any(datasets_folder.has_splits(folder) for folder in folders if os.path.isdir(folder))
+    return is_saved or (not config.data_files and any(config.hub or _is_hub_id(path) for path in config.paths))
 
 
 @contextmanager

@@ -16,13 +16,14 @@ import regex
 
 from tuning_data.store.ragged import offsets_of
 
-# Lengths of text are in sixths of a word. In a script without spaces, each letter is taken for a word of less weight.
-WORD = 6
+# Lengths of text are in twelfths of a word. In a script without spaces, each letter is taken for a word of less weight.
+WORD = 12
 _UNSPACED = (
-    (regex.compile(r"\p{Han}"), 4),
-    (regex.compile(r"[\p{scx=Hiragana}\p{scx=Katakana}]"), 3),
-    (regex.compile(r"[\p{Line_Break=Complex_Context}\p{Tibetan}]"), 2),  # Thai, Lao, Khmer and Burmese too
+    (regex.compile(r"\p{Han}"), 9),
+    (regex.compile(r"[\p{scx=Hiragana}\p{scx=Katakana}]"), 6),
+    (regex.compile(r"[\p{Line_Break=Complex_Context}\p{Tibetan}]"), 5),  # Thai, Lao, Khmer and Burmese too
 )
+_PARTS_WORDS = regex.compile(r"[\s\p{Pd}\N{ZERO WIDTH SPACE}\N{ETHIOPIC WORDSPACE}]")
 
 # In folded text, a byte up to `WORD` is a gap, and says what the word after it weighs.
 _PUNCTUATION, _SPACE = bytes([0]), bytes([WORD])
@@ -94,10 +95,12 @@ def _fold(point: int) -> bytes:
 
 
 def _fold_plain(char: str) -> bytes:
+    if _PARTS_WORDS.match(char):
+        return _SPACE
     if unicodedata.category(char) in ("Mn", "Mc", "Me", "Cf"):  # accents, and the invisible, such as a soft hyphen
         return b""
     if not char.isalnum():
-        return _SPACE if char.isspace() else _PUNCTUATION
+        return _PUNCTUATION
     weight = next((weight for script, weight in _UNSPACED if script.match(char)), None)
     return bytes([weight]) + char.encode() + _SPACE if weight else char.encode()
 
