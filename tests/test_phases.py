@@ -108,9 +108,50 @@ def test_sizes_and_weights_are_in_the_unit_of_mix_by(make, smol, kind, unit):
     assert all(is_long[end:]) and not all(is_long[:end])
 
 
-def test_the_rounding_of_many_lanes_cancels(phased):
+def test_the_rounding_of_many_lanes_cancels(phased, caplog):
     data = phased(phases=[{"size": 16 * 5, "weights": {"web": 1}}, APART[1]], mix_by="tokens", lanes=16, **STREAMED)
     assert sum(first < FIRST_OF_MATH for first in first_ids(data.train_dataset)) == 20
+    assert "longer than a lane's part of phase 2" in caplog.text and "of phase 1" not in caplog.text
+
+
+@pytest.mark.parametrize(("weight", "tokens"), [(9, 3200), (4, 6400)])
+def test_long_documents_keep_their_share_on_many_lanes(phased, weight, tokens, caplog):
+    sets = [
+        {"name": "web", "path": numbered(99, 320, 10)},
+        {"name": "math", "path": numbered(99, 8, FIRST_OF_MATH) * 99},
+    ]
+    phases = [{"size": 32000, "weights": {"web": 1, "math": weight}}] * 2
+    data = phased(datasets=sets, phases=phases, stage="pt", mix_by="tokens", lanes=32, **STREAMED)
+    list(data.train_dataset)
+    for phase in data.report.phases[:2]:
+        assert phase.datasets["web"].served == pytest.approx(tokens, rel=0.21) and abs(phase.served - 32000) < 1500
+    assert "rough" not in caplog.text
+
+
+@pytest.mark.parametrize("packing", [True, False])
+@pytest.mark.parametrize(("unit", "size"), [("tokens", 6400), ("rows", 200)])
+def test_a_stream_counts_overlap_as_indexed_data_does(phased, packing, unit, size):
+    sets = [{"name": name, "path": numbered(99, 70, first)} for name, first in (("web", 10), ("math", FIRST_OF_MATH))]
+    keys = {"stage": "pt", "max_length": 32, "overlap": 8, "mix_by": unit, "packing": packing}
+    keys |= {"datasets": sets, "phases": [APART[0] | {"size": size}, {"weights": {"math": 1}}]}
+    indexed, streamed = (first_ids(phased(**keys, **kind).train_dataset) for kind in ({}, STREAMED))
+    assert abs((len(indexed) - math_in(indexed)) - (len(streamed) - math_in(streamed))) <= 3
+
+
+@BOTH
+def test_with_repeats_every_row_still_comes_once_before_any_comes_again(phased, kind):
+    phases = [{"size": size, "weights": {"math": 1}} for size in (55, 55, 165)]
+    data = phased(datasets=[DATASETS[1] | {"repeats": 2.5}], phases=phases, **kind)
+    ids = first_ids(data.train_dataset)
+    assert len(set(ids[:110])) == 110
+    assert [own.datasets["math"].repeats for own in data.report.phases] == pytest.approx([0.5, 0.5, 1.5], abs=0.01)
+
+
+def test_a_registrys_name_may_have_a_dot(phased):
+    write_jsonl("registry/a.jsonl", [{"instruction": "a", "output": "b"}] * 9)
+    Path("registry/dataset_info.json").write_text('{"a.v1": {"file_name": "a.jsonl"}}')
+    keys = {"dataset_dir": "registry", "datasets": ["a.v1"], "chat_template": "chatml"}
+    assert len(phased(**keys, phases=[{"size": 4, "weights": {"a.v1": 1}}]).train_dataset) == 4
 
 
 @pytest.mark.parametrize("stage", ["pt", "ul2"])
@@ -130,10 +171,14 @@ def test_another_epoch_of_indexed_data_repeats_the_phases(phased):
 
 
 def test_a_stream_goes_on_with_the_last_weights(phased, caplog):
-    loader = phased(**STREAMED, buffer_size=20).train_dataloader(4)
+    loader = (data := phased(**STREAMED, buffer_size=20)).train_dataloader(4)
     first = ids_of(loader)
     assert math_in(first[200:280]) == 60 and len(set(first)) == len(first) and math_in(first) == 110
     assert "epoch 0" not in caplog.text
+    assert [(own.name, own.served) for own in data.report.phases[1:]] == [
+        ("phase 2", 40),
+        ("afterwards", len(first) - 200),
+    ]
     assert math_in(ids_of(loader)[:80]) == 60 and "epoch 0" in caplog.text
 
 
@@ -158,7 +203,7 @@ def test_a_phase_that_asks_for_too_much_follows_stop_and_says_so(phased, caplog,
     ids, end = first_ids(data.train_dataset), sum(map(sum, served))
     assert [math_in(ids[:160]), math_in(ids[160:end]), math_in(ids[end:])] == [16, served[1][1], 0]
     assert max(Counter(ids[: end + 20]).values()) == (2 if stop == "all_exhausted" else 1) and len(ids) >= end + 20
-    first, second, third = data.report.phases
+    first, second, third = data.report.phases[:3]
     assert [[own.served for own in phase.datasets.values()] for phase in (first, second)] == served
     assert second.datasets["math"].repeats == served[1][1] / 25
     assert (first.note, third.note) == (None, None) and words in second.note and "'math'" in second.note
@@ -190,14 +235,14 @@ def test_the_report_shows_each_phase(phased):
     assert [phase["train_rows"] for phase in report.to_dict()["phases"]] == [40, 10]
     web = report.datasets["web"]
     assert (web.rows_kept, web.dropped, web.share) == (154, {"not reached by the phases": 126}, 0.77)
-    assert 'train_sampling_strategy="sequential"' in Path("saved/README.md").read_text()
+    assert 'args.train_sampling_strategy = "sequential"' in Path("saved/README.md").read_text()
 
 
 def test_the_report_of_a_stream_sums_its_lanes(phased):
     data = phased(lanes=4, **STREAMED)
     assert len(list(islice(data.train_dataloader(8), 25))) == 25
     served = [{name: own.served for name, own in phase.datasets.items()} for phase in data.report.phases]
-    assert served == [{"web": 144, "math": 16}, {"web": 10, "math": 30}]
+    assert served[:2] == [{"web": 144, "math": 16}, {"web": 10, "math": 30}]
     assert data.report.phases[0].datasets["web"].repeats is None and "phase 2" in str(data.report)
 
 
@@ -257,7 +302,7 @@ def test_phases_that_cannot_work_are_refused_before_any_data_is_read(phased, key
 @BOTH
 def test_what_the_phases_leave_without_effect_is_said(phased, kind, caplog):
     data = phased(datasets=[DATASETS[0] | {"weight": 5}, DATASETS[1]], phases=APART[:1], **kind)
-    assert "`weight` has no effect with `phases`" in caplog.text and "gives a weight to ['math']" in caplog.text
+    assert "`weight` has no effect with `phases`" in caplog.text and "gives 'math' a weight" in caplog.text
     assert math_in(ids := first_ids(data.train_dataset)) == 0 and len(ids) == (280 if kind else 60)
 
 
@@ -279,4 +324,5 @@ def test_a_recipe_may_write_sizes_and_names_as_people_do(model_folder, capsys):
     for words in (["prepare"], ["inspect"]):
         assert not command(*words, "recipe.yaml")
         assert ["phase", "2", "1,000"] in [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert not command("inspect", "recipe.yaml", "--sample", 5) and "hase" not in capsys.readouterr().out
     assert not command("evaluate", "recipe.yaml")

@@ -75,10 +75,9 @@ class DatasetReport:
         self.dropped[reason] = self.dropped.get(reason, 0) + lost.rows_kept
 
     def _unused(self) -> list[str]:
-        if self.repeats >= 0.995:  # which is shown as 1.00
+        if self.repeats >= 0.995 or IN_NO_PHASE in self.dropped:  # the first is shown as 1.00
             return []
-        is_meant = NOT_DRAWN in self.dropped or IN_NO_PHASE in self.dropped
-        remedy = "" if is_meant else "; to use them, raise its `weight` or change `stop`"
+        remedy = "" if NOT_DRAWN in self.dropped else "; to use them, raise its `weight` or change `stop`"
         return [f"{1 - self.repeats:.0%} of its training rows go unused{remedy}"]
 
     def remarks(self) -> list[str]:
@@ -107,6 +106,7 @@ class PhaseReport:
     `train_rows` counts packs, where there are any. It is None for a stream.
     """
 
+    name: str
     size: int | None
     served: int
     unit: str
@@ -167,8 +167,8 @@ class Report:
 
     def _phase_table(self) -> Table:
         table = table_of("phase", "size", self.phases[0].unit, "share", "repeats")
-        for number, phase in enumerate(self.phases, 1):
-            table.add_row(f"phase {number}", f"{phase.size:,}" if phase.size else "the rest", f"{phase.served:,}")
+        for phase in self.phases:
+            table.add_row(Text(printable(phase.name)), f"{phase.size:,}" if phase.size else "", f"{phase.served:,}")
             for name, own in phase.datasets.items():
                 repeats = "" if own.repeats is None else f"{own.repeats:.2f}"
                 table.add_row(Text(f"  {printable(name)}"), "", f"{own.served:,}", f"{own.share:.1%}", repeats)

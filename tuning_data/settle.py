@@ -113,7 +113,7 @@ def _warnings_of_entries(pipeline: Pipeline) -> Iterator[str]:
         )
     for entry in config.benchmarks():
         if not entry.split and has_splits(entry):
-            yield f"Only the `train` split of the benchmark {show(entry.name)} is looked for. Set `split`, as to `test`."
+            yield f"Of the splits of the benchmark {show(entry.name)}, only `train` is looked for. Set `split`."
     for key in sorted({key for entry in config.decontaminate for key in entry.changed_keys()} - BENCHMARK_KEYS):
         yield f"`{key}` has no effect under `decontaminate`, which takes every text. Choose with `handlers`."
 

@@ -40,15 +40,28 @@ def test_a_trainer_sees_the_phases_in_order_also_after_a_resume(make, llama2, ki
     assert trained(KINDS, (0, 4, 2), "out/checkpoint-19") == steps[19:]
 
 
-@pytest.mark.parametrize(
-    ("kind", "words"), [("indexed", "end at about the steps 10, 13"), ("streamed", "before the last")]
-)
-def test_a_run_that_is_too_short_for_its_phases_is_told(make, llama2, kind, words, caplog):
-    for steps in (13, 5):
+@pytest.mark.parametrize("kind", KINDS_OF_DATA)
+def test_a_run_that_is_too_short_for_its_phases_is_told(make, llama2, kind, caplog):
+    words = "before the last" if "streamed" in kind else "end at about the steps 10, 13"
+    for steps in (11 if "streamed" in kind else 13, 10):
         assert words not in caplog.text
         data = make(tokenizer=llama2, **PHASED, **KINDS_OF_DATA[kind])
-        steps_of(KINDS, data, tiny_llama(llama2), **hardware(0, 8, 2), max_steps=steps, save_strategy="no")
+        steps_of(KINDS, data, tiny_llama(llama2), **hardware(2, 8, 2), max_steps=steps, save_strategy="no")
     assert words in caplog.text
+
+
+def test_indexed_phases_resume_only_with_steps_of_the_same_size(make, llama2, caplog):
+    def trained(layout, resume=None, **options):
+        return steps_of(
+            KINDS, make(tokenizer=llama2, **PHASED), tiny_llama(llama2), resume, **hardware(*layout), **options
+        )
+
+    steps = trained((0, 8, 1))
+    assert trained((0, 4, 2), "out/checkpoint-3") == steps[3:]
+    with pytest.raises(ConfigError, match="took 25 steps and would now take 13"):
+        trained((0, 16, 1), "out/checkpoint-3")
+    assert trained((0, 16, 1), "out/checkpoint-3", ignore_data_skip=True)[0] == steps[0] + steps[1]
+    assert "begin again from the first" in caplog.text
 
 
 def test_an_endless_saved_stream_says_that_it_repeats(make, llama2, caplog):
@@ -59,11 +72,11 @@ def test_an_endless_saved_stream_says_that_it_repeats(make, llama2, caplog):
 
 
 @pytest.mark.parametrize("stop", ["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"])
-def test_an_endless_stream_keeps_to_the_last_weights_pass_after_pass(make, llama2, stop):
+def test_an_endless_stream_keeps_to_the_last_weights_pass_after_pass(make, llama2, stop, caplog):
     data = make(tokenizer=llama2, **PHASED, streaming=True, stop=stop, buffer_size=30)
     ids = ids_of(steps_of(KINDS, data, tiny_llama(llama2), max_steps=10, per_device_train_batch_size=156))
     assert math_in(ids[200:]) == pytest.approx(4 * 110 - 46 if "without" in stop else 1020, abs=3)
-    assert len(set(ids)) == 390
+    assert len(set(ids)) == 390 and caplog.text.count("repeats them from here on") == 1
 
 
 def test_two_ranks_with_workers_see_the_phases_in_order(llama2):

@@ -218,7 +218,8 @@ def test_a_sample_of_one_group_can_be_inspected(smol_folder, capsys, column, wor
 
 @pytest.mark.parametrize("size", [0.25, 10])
 def test_subsample_thins_only_the_training_rows_and_a_count_gets_a_warning(make, small_smol, size, caplog):
-    whole, thinned = (make(asking(range(60)), eval_size=size, split_by="prompt", subsample=each) for each in (1, 0.1))
+    keys = {"eval_size": size, "split_by": "prompt"}
+    whole, thinned = (make({"path": asking(range(60)), "subsample": share}, **keys) for share in (1, 0.1))
     assert asked(small_smol, thinned.eval_dataset) == asked(small_smol, whole.eval_dataset)
     assert len(thinned.train_dataset) == len(whole.train_dataset) // 10
     assert ("give a fraction" in caplog.text) == (size == 10)

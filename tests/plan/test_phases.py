@@ -19,7 +19,7 @@ def phases(entries, stop="first_exhausted"):
 
 def ordered(entries, costs, stop="first_exhausted"):
     rngs = [np.random.default_rng(seed) for seed in range(len(costs))]
-    return list(order_of_phases(phases(entries, stop), [np.array(own) for own in costs], rngs))
+    return list(order_of_phases(phases(entries, stop), [np.array(own) for own in costs], [1] * len(costs), rngs))
 
 
 def one_row_at_a_time(entries, counts, costs, stop):

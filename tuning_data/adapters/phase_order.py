@@ -10,14 +10,17 @@ import numpy as np
 from transformers import TrainerCallback
 
 from tuning_data.adapters.lazy_dataset import TextDataset
-from tuning_data.adapters.serving import Serving
 from tuning_data.adapters.settings import Settings
+from tuning_data.adapters.stream_in_trainer import STATE_KEY
 from tuning_data.errors import ConfigError
+from tuning_data.stream.position import Position, decoded
+from tuning_data.stream.stream import Stream
 
 logger = logging.getLogger(__name__)
 
 _REASON = "the `phases` must stay in order"
 _ROWS_CHECKED = 4096
+_STEPS_KEY = "tuning_data_phase_steps"
 
 
 def set_for_phases(settings: Settings, *, generates: bool, streams: bool) -> None:
@@ -61,22 +64,38 @@ class OrderCheck(TrainerCallback):
                 "Leave `train_sampling_strategy` and `shuffle_dataset` as `trainer_kwargs` has set them."
             )
         steps = len(train_dataloader) / args.gradient_accumulation_steps
-        if state.max_steps < steps and args.process_index == 0:
+        _refuse_other_steps(args, state, ceil(steps))
+        if state.max_steps % ceil(steps) and args.process_index == 0:
             ends = np.cumsum(self._sizes) * steps / sum(self._sizes)
             logger.warning(
-                "Training stops after %s steps, before the `phases` are over: they end at about the steps %s.",
+                "Training stops after %s steps, in the middle of the `phases`. They end at about the steps %s, and "
+                "then begin again.",
                 state.max_steps,
                 ", ".join(str(ceil(end)) for end in ends),
             )
 
 
-class ReachCheck(TrainerCallback):
-    """How many steps the phases of a stream take is known only afterwards."""
+def _refuse_other_steps(args: Any, state: Any, steps: int) -> None:
+    """A trainer resumes by skipping so many steps, whatever their size."""
+    saved = state.stateful_callbacks.get(_STEPS_KEY, steps)
+    if state.global_step and args.ignore_data_skip:
+        logger.warning("The `phases` begin again from the first, as `ignore_data_skip` is true.")
+    elif state.global_step and saved != steps:
+        raise ConfigError(
+            f"The checkpoint's `phases` took {saved} steps and would now take {steps}, so training would go on in the "
+            "wrong place. Keep the data, and the batch size times ranks times accumulation. To begin these phases "
+            "from the first, set `ignore_data_skip: true`."
+        )
+    state.stateful_callbacks[_STEPS_KEY] = steps
 
-    def __init__(self, serving: Serving) -> None:
-        self._serving = serving
+
+class ReachCheck(TrainerCallback):
+    """How many steps the phases of a stream take is known only afterwards, from its position."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        phases = self._serving.report.phases
-        if phases and not (phases[-1].served or phases[-1].note) and args.process_index == 0:
+        marks = decoded(state.stateful_callbacks[STATE_KEY], Position, "").marks.values()
+        if marks and not any(map(self._stream.buffers.has_served_last_phase, marks)) and args.process_index == 0:
             logger.warning("Training ended before the last of the `phases`. Raise `max_steps`, or lower their `size`s.")

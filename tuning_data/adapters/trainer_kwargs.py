@@ -68,7 +68,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     elif isinstance(train, Stream):
         start, may_be_cut = train.start(token_batches), _may_be_cut(serving, args)
         train_dataset = endless_dataset(train, start, task, settings, callbacks, adds_seq_lengths=may_be_cut)
-        callbacks += [ReachCheck(serving)] if pipeline.config.phases else []
+        callbacks += [ReachCheck(train)] if pipeline.config.phases else []
     else:
         train_dataset = _indexed_dataset(train, serving, settings, batching, callbacks)
     evaluation = {name: _for_trainer(rows, serving, args, batching) for name, rows in serving.evaluation.items()}

@@ -67,11 +67,13 @@ def _refusals_of_phases(config: DataConfig) -> Iterator[str]:
     if config.phases and not config.interleaves:
         yield "`phases` interleave datasets, and `mix: concat` does not. Remove one of them."
     names = [str(entry.name) for entry in config.resolved()[0]]
+    # A registry's dataset is named after its entry, once that has been looked up.
+    listed = [path for entry in config.datasets if config.dataset_dir and not entry.name for path in entry.paths]
     for number, phase in enumerate(config.phases, 1):
         if not phase.size and number < len(config.phases):
             yield f"Phase {number} needs a `size`, in {config.mix_by}. Only the last of the `phases` may leave it out."
         for name in phase.weights if names else ():
-            if name not in names:
+            if name not in names and name not in listed:
                 yield f"Phase {number} has a weight for {show(name)}, which names no dataset. {suggest(name, names)}"
 
 

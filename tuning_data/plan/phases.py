@@ -57,12 +57,13 @@ class Phase:
         return f"Phase {self.number} asks for more than is left of {names}, so {_WHAT_FOLLOWS[self.mix.stop]}."
 
     def report(self, spent: Sequence[float], sizes: Sequence[float | None], lacking: Sequence[int]) -> PhaseReport:
-        """From what each dataset has spent in it, and what all the rows of each cost, if that is known."""
+        """From what each dataset has spent in it, and what one copy of each of its rows costs, if that is known."""
         total, shares = sum(spent), {}
         for dataset in self.datasets:
             own, size = spent[dataset], sizes[dataset]
             shares[self.names[dataset]] = PhaseShare(round(own), own / (total or 1), own / size if size else None)
-        return PhaseReport(self.size, round(total), self.mix.unit, shares, self.shortage(lacking) if lacking else None)
+        note = self.shortage(lacking) if lacking else None
+        return PhaseReport(f"phase {self.number}", self.size, round(total), self.mix.unit, shares, note)
 
 
 def phases_of(config: DataConfig) -> list[Phase]:
@@ -73,13 +74,16 @@ def phases_of(config: DataConfig) -> list[Phase]:
     ]
 
 
-def due_first(times: Sequence[np.ndarray], costs: Sequence[np.ndarray], budget: float, part: float = 0.5) -> np.ndarray:
+def due_first(
+    times: Sequence[np.ndarray], costs: Sequence[np.ndarray], budget: float, parts: Sequence[float] | None = None
+) -> np.ndarray:
     """The rows that come first and cost about `budget`, as positions among all the given rows end to end.
 
-    The last row is the one of which at least this `part` is still within the budget.
+    The last row is the one of which half is still within the budget, or else its dataset's own among the `parts`.
     """
     order = np.argsort(np.concatenate(times), kind="stable")
     own = np.concatenate(costs)[order]
+    part = np.repeat(parts, list(map(len, costs)))[order] if parts else 0.5
     reached = np.cumsum(own, dtype=np.float64) - own * (1 - part)
     return order[: np.searchsorted(reached, budget - _ROUNDING_ERROR)]
 
@@ -91,14 +95,17 @@ def counts_among(order: np.ndarray, times: Sequence[np.ndarray]) -> list[int]:
 
 
 def order_of_phases(
-    phases: Sequence[Phase], costs: Sequence[np.ndarray], rngs: Sequence[np.random.Generator]
+    phases: Sequence[Phase], costs: Sequence[np.ndarray], copies: Sequence[float], rngs: Sequence[np.random.Generator]
 ) -> Iterator[tuple[np.ndarray, PhaseReport]]:
-    """Each phase's rows, as positions among all the datasets' rows end to end."""
+    """Each phase's rows, as positions among all the datasets' rows end to end.
+
+    A dataset's rows may be so many `copies` of the same, one after another, as `repeats` makes them.
+    """
     firsts = offsets_of(list(map(len, costs))).tolist()
-    supplies = [_Supply(*each) for each in zip(costs, rngs, firsts)]
+    supplies = [_Supply(*each) for each in zip(costs, copies, rngs, firsts)]
     for phase in phases:
         order, spent, lacking = _take(phase, {dataset: supplies[dataset] for dataset in phase.datasets})
-        report = phase.report(spent, [supply.cost for supply in supplies], lacking)
+        report = phase.report(spent, [supply.cost / times for supply, times in zip(supplies, copies)], lacking)
         if not len(order) and not report.note:
             cause = f"its `size` is less than half a row's {phase.mix.unit}" if phase.size else "`stop` ends it at once"
             report.note = f"Phase {phase.number} has no rows, as {cause}."
@@ -106,30 +113,39 @@ def order_of_phases(
 
 
 class _Supply:
-    """One dataset's rows, pass after pass. Each pass is in a fresh random order."""
+    """One dataset's rows, pass after pass. Each copy of them is in a fresh random order."""
 
-    def __init__(self, costs: np.ndarray, rng: np.random.Generator, first: int) -> None:
+    def __init__(self, costs: np.ndarray, copies: float, rng: np.random.Generator, first: int) -> None:
         self.costs, self._rng, self.first = costs, rng, first
-        self.cost = self.unseen_cost = float(costs.sum())
-        self.cheapest, self.dearest = float(costs.min()), float(costs.max())
+        self.cost = self.unseen_cost = self._cost_in_hand = float(costs.sum())
+        self.dearest = float(costs.max())
+        self._copy_rows = min(max(round(len(costs) / copies), 1), len(costs))
         self._rows = self._passes(1)
 
     def upcoming(self, cost: float, *, repeats: bool) -> np.ndarray:
         """Rows that cost more than this, or all that are left."""
-        if repeats and (missing := cost + self.dearest - self.costs[self._rows].sum()) > 0:
-            self._rows = np.concatenate([self._rows, self._passes(ceil(missing / self.cost))])
-        return self._rows[: ceil(cost / self.cheapest) + 1] if self.cheapest else self._rows
+        if repeats and (missing := cost + self.dearest - self._cost_in_hand) > 0:
+            self._rows = np.concatenate([self._rows, self._passes(passes := ceil(missing / self.cost))])
+            self._cost_in_hand += passes * self.cost
+        count = ceil(cost / self.cost * len(self.costs)) + 1
+        while count < len(self._rows) and self.costs[self._rows[:count]].sum() <= cost:
+            count *= 2
+        return self._rows[:count]
 
     def take(self, count: int) -> float:
         """Returns their cost."""
         cost = float(self.costs[self._rows[:count]].sum())
         self._rows, self.unseen_cost = self._rows[count:], max(self.unseen_cost - cost, 0)
+        self._cost_in_hand -= cost
         return cost
 
     def _passes(self, count: int) -> np.ndarray:
         if count * len(self.costs) > MAX_ROWS:
             raise ConfigError("These `phases` repeat a dataset past 2 billion rows. Check `size` and `mix_by`.")
-        return self._rng.permuted(np.tile(np.arange(len(self.costs), dtype=np.int32), (count, 1)), axis=1).ravel()
+        rows = np.tile(np.arange(len(self.costs), dtype=np.int32), (count, 1))
+        for copy in np.split(rows, range(self._copy_rows, len(self.costs), self._copy_rows), axis=1):
+            self._rng.permuted(copy, axis=1, out=copy)
+        return rows.ravel()
 
 
 def _take(phase: Phase, supplies: dict[int, _Supply]) -> tuple[np.ndarray, list[float], list[int]]:

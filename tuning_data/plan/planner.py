@@ -111,12 +111,18 @@ class RowPlanner:
         return Plan.of_prefixes(ledger.sequences(examples), kept, ledger.sequences_per_example)
 
     def rows_made(self, ledger: RowLedger, unsplit: Plan) -> np.ndarray:
-        """About how many rows each example will become."""
+        """About how many rows each example will become. A plain mix needs only proportions, but a phase has a size."""
         length: float = ledger.config.max_length * ledger.sequences_per_example
-        if self.denoisers and self.config.phases:  # a mix needs only proportions, but a phase has a size
+        if self.denoisers and self.config.phases:
             length = self.denoisers.mean_length
-        rows = unsplit.row_lengths / length
-        return rows if self.packing == "join" else np.ceil(rows)
+        overlap = self.config.overlap if self.config.phases else 0
+        if self.packing == "join":
+            return unsplit.row_lengths / (length - overlap)
+        return np.ceil(np.maximum(unsplit.row_lengths - overlap, 1) / (length - overlap))
+
+    def overlap_made(self, rows_made: np.ndarray) -> np.ndarray:
+        """The tokens that `overlap` adds to examples, given their `rows_made`."""
+        return self.config.overlap * (rows_made - (self.packing != "join"))
 
     def rows(self, ledger: RowLedger, examples: np.ndarray, rng: np.random.Generator) -> Plan:
         """One dataset's rows, before mixing and `packed`."""

@@ -134,7 +134,10 @@ def _mixed(planner: RowPlanner, plans: dict[RowLedger, Plan], report: Report) ->
         mix = Mix([ledger.config.weight or 1.0 for ledger in ledgers], config.mix_by, config.stop)
         costs = [mix.costs(plan, ledger.store.spans) for ledger, plan in plans.items()]
         rngs = [generator(config.seed, "mix", ledger.name) for ledger in ledgers]
-        order, phase_sizes = _phased(planner, costs, rngs, report) if config.phases else (mix.order(costs, rngs), [])
+        if config.phases:
+            order, phase_sizes = _phased(planner, costs, [ledger.times_drawn for ledger in ledgers], rngs, report)
+        else:
+            order = mix.order(costs, rngs)
         del costs
     rows = {}
     for ledger, first, stop in zip(ledgers, edges, edges[1:]):
@@ -156,10 +159,10 @@ def _mixed(planner: RowPlanner, plans: dict[RowLedger, Plan], report: Report) ->
 
 
 def _phased(
-    planner: RowPlanner, costs: list[np.ndarray], rngs: list[np.random.Generator], report: Report
+    planner: RowPlanner, costs: list[np.ndarray], copies: list[float], rngs: list[np.random.Generator], report: Report
 ) -> tuple[np.ndarray, list[int]]:
     """The order of the mix, and how many of its rows each phase has."""
-    orders, reports = zip(*order_of_phases(phases_of(planner.config), costs, rngs))
+    orders, reports = zip(*order_of_phases(phases_of(planner.config), costs, copies, rngs))
     report.phases = list(reports)
     if not any(map(len, orders)):
         raise DataError(f"{report.phases[0].note} Raise it.")

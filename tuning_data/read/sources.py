@@ -1,10 +1,9 @@
 """From a dataset's `path` to its files and parts. Nothing here reads rows."""
 
 import glob
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -187,9 +186,12 @@ def has_splits(config: DatasetConfig) -> bool:
     """Whether `split` may choose among several, of which the default is `train`. It opens nothing remote."""
     if isinstance(config.path, Mapping):
         return len(config.path) > 1
-    folders = [Path(path).expanduser() for path in config.paths]
-    is_saved = any(datasets_folder.has_splits(folder) for folder in folders if os.path.isdir(folder))
-    return is_saved or (not config.data_files and any(config.hub or _is_hub_id(path) for path in config.paths))
+    for path in config.paths:
+        with suppress(OSError, RuntimeError):  # a path that is none gets its error when it is read
+            is_on_a_hub = (config.hub or _is_hub_id(path)) and not config.data_files
+            if is_on_a_hub or datasets_folder.has_splits(Path(path).expanduser()):
+                return True
+    return False
 
 
 @contextmanager

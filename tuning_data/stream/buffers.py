@@ -29,7 +29,7 @@ from tuning_data.stream.in_hand import Chunk
 from tuning_data.stream.lane_mix import LaneMix
 from tuning_data.stream.lanes import Lane
 from tuning_data.stream.phases import LanePhases, PhaseCounts, PhaseState
-from tuning_data.stream.position import Rules
+from tuning_data.stream.position import Mark, Rules
 from tuning_data.stream.shelf import Shelf
 from tuning_data.tasks.task import Task
 from tuning_data.tasks.token_batches import in_token_batches
@@ -103,6 +103,12 @@ class LiveBuffers:
         own = replace(self, mix=replace(self.mix, weights=rules.weights), datasets=datasets)
         shelf, warned = Shelf(), set[object]()
         return [own._of_lane(lane, saved, rules, shelf, warned) for lane, saved in states.items()]
+
+    def has_served_last_phase(self, mark: Mark) -> bool:
+        """Any of it."""
+        state, last = self._restored(mark.buffer.state).phases, len(self.phases) - 1
+        assert state
+        return state.has_begun(last) or (state.phase == last and mark.rows > mark.buffer.rows)
 
     def _of_lane(self, lane: Lane, saved: Any, rules: Rules, shelf: Shelf, warned: set[object]) -> Iterator[Buffer]:
         state = _LaneState([ReaderState() for _ in self.datasets]) if saved is None else self._restored(saved)

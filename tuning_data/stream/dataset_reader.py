@@ -238,7 +238,10 @@ class DatasetReader:
     def _costs(self, ledger: RowLedger, examples: np.ndarray) -> np.ndarray:
         planner = self._planner
         plan = planner.unsplit(ledger, examples)
-        costs = self._mix.costs(plan, ledger.store.spans, planner.rows_made(ledger, plan)).astype(np.float64)
+        rows_made = planner.rows_made(ledger, plan)
+        costs = self._mix.costs(plan, ledger.store.spans, rows_made).astype(np.float64)
+        if planner.config.phases and self._mix.unit == "tokens":
+            costs += planner.overlap_made(rows_made)
         return costs * self._selector.share_of_rows if planner.config.interleaves else costs  # of what is served
 
     def _due_times(self, costs: list[np.ndarray], deals: list[_Deal]) -> tuple[np.ndarray, float]:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from tuning_data.errors import show
 from tuning_data.plan.mix import due_by, next_counts
 from tuning_data.plan.phases import Phase, counts_among, due_first
 from tuning_data.ranks import is_main_process
@@ -24,6 +25,8 @@ from tuning_data.stream.position import Count
 
 logger = logging.getLogger(__name__)
 
+_GOLDEN_RATIO = 0.618034  # whose multiples spread most evenly
+
 Cost = Annotated[float, msgspec.Meta(ge=-(2**62), le=2**62)]
 
 
@@ -32,7 +35,7 @@ class PhaseCounts(msgspec.Struct):
 
     spent: list[Cost] = []  # by phase
     lacking_in: list[Count] = []  # the phases that asked for more of it than was left, counted from 0
-    size: Cost | None = None  # what all its rows cost, once they have been read
+    size: Cost | None = None  # what one copy of its rows costs, once they have been read
 
     def plus(self, other: "PhaseCounts") -> "PhaseCounts":
         spent = [one + another for one, another in zip(self.spent, other.spent)]
@@ -57,15 +60,20 @@ class PhaseState(msgspec.Struct):
     phase: Count = 0
 
     def fits(self, phases: Sequence[Phase]) -> bool:
-        has_all = [len(account.counts.spent) == len(phases) for account in self.accounts]
-        return self.phase <= len(phases) - (not phases[-1].size) and has_all == [True] * len(phases[0].names)
+        count = len(without_end(phases))
+        return self.phase < count and [len(own.counts.spent) for own in self.accounts] == [count] * len(phases[0].names)
+
+    def has_begun(self, phase: int) -> bool:
+        return self.phase > phase or any(account.counts.spent[phase] for account in self.accounts)
+
+
+def without_end(phases: Sequence[Phase]) -> Sequence[Phase]:
+    """A last phase that has a `size` is followed by an endless one with the same weights."""
+    return [*phases, replace(phases[-1], size=None)] if phases and phases[-1].size else phases
 
 
 class LanePhases:
-    """Says which examples come next from a lane's readers, whose weights are all 1.
-
-    The last phase has no end. If the recipe gives it a `size`, it is followed by an endless one with the same weights.
-    """
+    """Says which examples come next from a lane's readers, whose weights are all 1."""
 
     def __init__(
         self,
@@ -75,10 +83,10 @@ class LanePhases:
         saved: PhaseState | None,
         warned: set[object],
     ) -> None:
-        self._phases = [*phases, replace(phases[-1], size=None)] if phases[-1].size else phases
+        self._phases = without_end(phases)
         self._lane, self._readers, self._warned = lane, readers, warned
         self._slots = offsets_of([phase.size or 0 for phase in self._phases]).tolist()
-        self.state = saved or PhaseState([_Account(PhaseCounts([0.0] * len(phases))) for _ in readers])
+        self.state = saved or PhaseState([_Account(PhaseCounts([0.0] * len(self._phases))) for _ in readers])
         if not saved:
             self._begin(len(self._phases) - 1 if lane.epoch else 0)
             if lane.epoch:
@@ -88,28 +96,28 @@ class LanePhases:
     def next_examples(self, room: int) -> Iterator[tuple[DatasetReader, int]]:
         """How many examples to take from which reader, for one buffer. They are all of one phase."""
         phase, accounts = self._phases[self.state.phase], self.state.accounts
-        self.ends_pass = False
+        if self.ends_pass:
+            self._warn("The stream has run out of rows for the last of its `phases`, and repeats them from here on.")
+        self.ends_pass, parts = False, [self._rounding_point(dataset) for dataset in phase.datasets]
         while room > 0:
             if (budget := self._budget()) <= 0:
                 return self._begin(self.state.phase + 1)
             ran_out_at = self._refill(phase)
+            self._warn_of_long_documents(phase)
             end = phase.end(ran_out_at.values())
-            times = [
-                due_by(self._time(phase, dataset, self._readers[dataset].pending), end) for dataset in phase.datasets
-            ]
+            times = [due_by(self._due_times(phase, *each), end) for each in zip(phase.datasets, parts)]
             if not any(map(len, times)):
                 self._note_lacking(phase, phase.lacking(ran_out_at, np.nextafter(end, inf)))
                 return self._begin(self.state.phase + 1) if phase.size else self._start_pass(phase)
             times = [own[:count] for own, count in zip(times, next_counts(times, room))]
             costs = [self._readers[dataset].pending_costs[: len(own)] for dataset, own in zip(phase.datasets, times)]
-            # Each lane rounds at another point, so that their errors cancel.
-            order = due_first(times, costs, budget, part=(self._lane.index + 0.5) / self._lane.count)
+            order = due_first(times, costs, budget, parts)
             self._note_lacking(phase, phase.lacking(ran_out_at, np.concatenate(times)[order].max(initial=0)))
             for dataset, count in zip(phase.datasets, counts_among(order, times)):
                 if count:
                     reader, account = self._readers[dataset], accounts[dataset]
                     used = float(reader.pending[count - 1] + reader.pending_costs[count - 1] / 2)
-                    account.counts.spent[phase.number - 1] += used - account.used
+                    account.counts.spent[self.state.phase] += used - account.used
                     account.used = used
                     yield reader, count
             if len(order) < sum(map(len, times)):
@@ -131,6 +139,17 @@ class LanePhases:
         spent = sum(account.used - account.phase_start for account in self.state.accounts)
         return len(self._lane.share_of(*self._slots[number : number + 2])) - spent
 
+    def _rounding_point(self, dataset: int) -> float:
+        """How much of an example must fit for it to be taken. Each lane has another, so that their errors cancel."""
+        index, lanes = self._lane.index, self._lane.count
+        shift = int(lanes * _GOLDEN_RATIO * (dataset + self.state.phase * len(self._readers)))
+        return ((index + shift) % lanes + 0.5) / lanes
+
+    def _due_times(self, phase: Phase, dataset: int, part: float) -> np.ndarray:
+        """An example that costs 1 stays due at its middle, as the lane's head start has seen to those."""
+        reader = self._readers[dataset]
+        return self._time(phase, dataset, reader.pending + (part - 0.5) * np.maximum(reader.pending_costs - 1, 0))
+
     def _time(self, phase: Phase, dataset: int, cost: Any) -> Any:
         return (cost - self.state.accounts[dataset].origin) / phase.mix.weights[dataset]
 
@@ -142,7 +161,8 @@ class LanePhases:
             if not reader.refill():
                 reader.check_not_empty()
                 account.ran_out = account.used if account.ran_out is None else account.ran_out
-                account.counts.size = account.used if account.counts.size is None else account.counts.size
+                if account.counts.size is None:
+                    account.counts.size = account.used / (reader.config.repeats or 1)
                 if phase.mix.repeats:
                     reader.repeat()
                 elif not reader.state.has_rows:  # a lane that was dealt none of a tiny dataset has not exhausted it
@@ -165,9 +185,22 @@ class LanePhases:
         for dataset in datasets:
             if self.state.phase not in (phases := self.state.accounts[dataset].counts.lacking_in):
                 phases.append(self.state.phase)
-            if (message := phase.shortage([dataset])) not in self._warned:
-                self._warned.add(message)
-                logger.warning("%s", message)  # on any rank, as its lanes may be the only ones that run out
+            self._warn(phase.shortage([dataset]))
+
+    def _warn_of_long_documents(self, phase: Phase) -> None:
+        own_part = (phase.size or inf) / self._lane.count
+        for dataset in phase.datasets:
+            if self._readers[dataset].pending_costs.max(initial=0) > max(own_part, 1):
+                self._warn(
+                    f"{show(phase.names[dataset])} has documents that are longer than a lane's part of phase "
+                    f"{phase.number}, so its size and shares are rough. Set `tokenized_path` to make them exact."
+                )
+
+    def _warn(self, message: str) -> None:
+        """On any rank, as its lanes may be the only ones that it is true of."""
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
 
 
 def warn_of_later_epoch(lane: Lane) -> None:
@@ -177,11 +210,12 @@ def warn_of_later_epoch(lane: Lane) -> None:
 
 def phase_reports(phases: Sequence[Phase], counts: Sequence[PhaseCounts]) -> list[PhaseReport]:
     """`counts` are by dataset."""
-    return [
+    reports = [
         phase.report(
             [own.spent[at] for own in counts],
             [own.size for own in counts],
             [dataset for dataset, own in enumerate(counts) if at in own.lacking_in],
         )
-        for at, phase in enumerate(phases)
+        for at, phase in enumerate(without_end(phases))
     ]
+    return reports[: len(phases)] + [replace(own, name="afterwards") for own in reports[len(phases) :] if own.served]

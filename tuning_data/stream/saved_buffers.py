@@ -16,7 +16,7 @@ from tuning_data.store.rows import Rows
 from tuning_data.stream.buffers import Buffer, grouped
 from tuning_data.stream.lanes import Lane
 from tuning_data.stream.phases import warn_of_later_epoch
-from tuning_data.stream.position import Rules
+from tuning_data.stream.position import Mark, Rules
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,10 @@ class SavedBuffers:
         rows = grouped(self.rows, rules)
         of_lane = self._phases if rows.phase_sizes else self._passes
         return [of_lane(rows, lane, saved) for lane, saved in states.items()]
+
+    def has_served_last_phase(self, mark: Mark) -> bool:
+        """Any of it."""
+        return mark.buffer.state + (mark.rows > mark.buffer.rows) >= np.count_nonzero(self.rows.phase_sizes)
 
     def _passes(self, rows: Rows, lane: Lane, saved: int | None) -> Iterator[Buffer]:
         size = len(rows.lengths)
