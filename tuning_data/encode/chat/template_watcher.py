@@ -5,9 +5,10 @@ that has nothing to trim and none of those words. Every other use, such as measu
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
+from types import CodeType
 from typing import Any
 
 from jinja2 import Environment, Template, nodes
@@ -64,10 +65,8 @@ class TemplateWatcher:
 
     def _template(self, sandbox: Environment) -> Template:
         if self._compiled is None:
-            environment = sandbox.overlay()
-            environment.filters = environment.filters | {"watch": self._watch}
-            tree = _Instrumenter().visit(environment.parse(self._renderer.sources["plain"]))
-            self._compiled = environment.from_string(tree.set_environment(environment), self._renderer.constants)
+            environment, code = _watching(sandbox, self._watch), _instrumented(sandbox, self._renderer.sources["plain"])
+            self._compiled = Template.from_code(environment, code, environment.make_globals(self._renderer.constants))
         return self._compiled
 
     def _watch(self, value: Any, operation: str, constants: tuple[Any, ...] | None) -> Any:
@@ -101,6 +100,19 @@ def _sandbox() -> Environment | None:
     except (ImportError, AttributeError, TypeError) as error:
         logger.warning("Conversations take about twice as long to encode with this Transformers (%s).", error)
         return None
+
+
+def _watching(sandbox: Environment, watch: Callable[..., Any]) -> Environment:
+    environment = sandbox.overlay()
+    environment.filters = environment.filters | {"watch": watch}
+    return environment
+
+
+@lru_cache(maxsize=32)
+def _instrumented(sandbox: Environment, source: str) -> CodeType:
+    """Compiling takes a tenth of a second, and each dataset has a watcher. The code looks its filters up as it runs."""
+    environment = _watching(sandbox, lambda value, *_: value)
+    return environment.compile(_Instrumenter().visit(environment.parse(source)).set_environment(environment))
 
 
 def _passes_over_text(holder: Any, operation: str, constants: tuple[Any, ...] | None) -> bool:
