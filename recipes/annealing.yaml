@@ -1,5 +1,5 @@
 # A run that ends on its best data, logs each dataset's loss, and keeps a benchmark out of its rows.
-#   tuning-data train recipes/annealing.yaml --import recipes/handlers.py
+#   tuning-data train recipes/annealing.yaml
 #   tuning-data trace out/annealing 7
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -7,7 +7,8 @@ data:
   datasets:
     - path: recipes/data/support.jsonl
     - path: recipes/data/answers.jsonl
-      handlers: [row_for_each_answer]
+      handlers: [{name: explode_column, column: answers}]
+      columns: {instruction: question, output: answers}
   phases:
     - {size: 24, weights: {support: 5, answers: 1}}
     - {size: 12, weights: {support: 1, answers: 5}}

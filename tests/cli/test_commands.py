@@ -37,7 +37,7 @@ def test_every_recipe_trains(model_folder, words):
             "--model",
             model_folder,
             "--import",
-            "recipes/handlers.py" if name == "annealing" else "recipes/rewards.py",
+            "recipes/rewards.py",
             *QUICK,
             *overrides,
         )
@@ -51,9 +51,7 @@ def test_every_recipe_trains(model_folder, words):
 @pytest.mark.parametrize("kind", [[], ["data.tokenized_path=saved"], ["data.streaming=true", "training.max_steps=9"]])
 def test_the_annealing_recipe_trains_what_it_says_in_the_order_that_it_says(model_folder, kind, capsys):
     quick = CACHE, "data.packing=false", "training.per_device_train_batch_size=4", "training.logging_steps=3", *kind
-    assert (
-        command("train", "recipes/annealing.yaml", "--model", model_folder, "--import=recipes/handlers.py", *quick) == 0
-    )
+    assert command("train", "recipes/annealing.yaml", "--model", model_folder, *quick) == 0
     capsys.readouterr()
     assert not any(command("trace", "out/annealing", step) for step in range(1, 10))
     places = capsys.readouterr().out.split()

@@ -103,3 +103,14 @@ def test_a_stream_draws_its_repeats_from_all_made_rows(make):
     entry = {"path": source_rows(200), "handlers": [each_answer], "repeats": 0.5}
     ids = first_ids(make(entry, streaming=True).train_dataset)
     assert 120 < len(ids) < 180 and 0.35 < np.mean(np.array(ids) > 1000) < 0.65
+
+
+@pytest.mark.parametrize("spelt", [list, json.dumps])
+def test_a_recipe_explodes_a_column_without_code(make, smol, spelt):
+    rows = [{"prompt": "Q", "Completion": spelt(each)} for each in ([" a", " b"], [])] + [
+        {"prompt": "Q", "completion": "c"}
+    ]
+    data = make({"path": rows, "handlers": {"name": "explode_column", "column": "completion"}}, on_bad_row="skip")
+    assert [smol.decode(ids) for ids in data.train_dataset["input_ids"]] == ["Q a<|im_end|>", "Q b<|im_end|>"]
+    report = data.report.datasets["rows"]
+    assert (report.rows_read, sorted(report.dropped.values())) == (4, [1, 1]) and "list" in report.bad_rows[0]

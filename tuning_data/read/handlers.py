@@ -140,6 +140,13 @@ def duplicate_column(row: Record, *, column: str, to: str) -> Record:
 
 
 @register_handler
+def explode_column(row: Record, *, column: str) -> list[Record]:
+    """A row for each item of a list, with the item in its place."""
+    name = require_column(row, column)
+    return [row | {name: item} for item in as_structure(row[name], list, f"`{name}`")]
+
+
+@register_handler
 def template(row: Record, *, template: str, to: str = "text", tokenizer: Any) -> Record:
     """Render Jinja in a sandbox. It sees each column, the whole `row`, and special tokens such as `eos_token`."""
     names = {plain_name(name): value for name, value in row.items()}
