@@ -113,4 +113,4 @@ def test_a_recipe_explodes_a_column_without_code(make, smol, spelt):
     data = make({"path": rows, "handlers": {"name": "explode_column", "column": "completion"}}, on_bad_row="skip")
     assert [smol.decode(ids) for ids in data.train_dataset["input_ids"]] == ["Q a<|im_end|>", "Q b<|im_end|>"]
     report = data.report.datasets["rows"]
-    assert (report.rows_read, sorted(report.dropped.values())) == (4, [1, 1]) and "list" in report.bad_rows[0]
+    assert (report.rows_read, sorted(report.dropped.values())) == (4, [1, 1]) and "row 3: handler" in report.bad_rows[0]
