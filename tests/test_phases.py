@@ -255,6 +255,14 @@ def test_a_folder_keeps_its_phases_and_refuses_others(phased, make, llama2):
         phased(tokenized_path="saved", phases=PHASES[::-1]).prepare()
 
 
+@pytest.mark.parametrize("path", ["saved", "saved/train"])
+def test_a_folder_that_is_read_as_a_dataset_is_said_to_lose_its_phases(phased, make, llama2, path, caplog):
+    make(numbered(3), llama2, tokenized_path="plain").prepare()
+    phased(tokenized_path="saved").prepare()
+    assert len(make(path.replace("saved", "plain"), llama2).train_dataset) == 3 and "loses the order" not in caplog.text
+    assert len(make(path, llama2).train_dataset) == 200 and "loses the order of its `phases`" in caplog.text
+
+
 def test_a_stream_resumes_only_with_its_own_phases(phased):
     loader = phased(**STREAMED).train_dataloader(4)
     next(iter(loader))

@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,8 @@ def _warnings_of_entries(pipeline: Pipeline) -> Iterator[str]:
     for entry in pipeline.training:
         if weighted and entry.name not in weighted:
             yield f"None of the `phases` gives {show(entry.name)} a weight, so its rows are not trained."
+        if any(map(_is_folder_with_phases, entry.paths)):
+            yield f"Read as a dataset, {show(entry.name)} loses the order of its `phases`. Give it as `tokenized_path`."
     if any(entry.split_by == BY_PROMPT and (entry.eval_size or 0) >= 1 for entry in config.resolved()[0]):
         yield (
             "With a count as `eval_size`, `split_by: prompt` holds out the same prompts in another stage only if its "
@@ -116,6 +119,15 @@ def _warnings_of_entries(pipeline: Pipeline) -> Iterator[str]:
             yield f"Of the splits of the benchmark {show(entry.name)}, only `train` is looked for. Set `split`."
     for key in sorted({key for entry in config.decontaminate for key in entry.changed_keys()} - BENCHMARK_KEYS):
         yield f"`{key}` has no effect under `decontaminate`, which takes every text. Choose with `handlers`."
+
+
+def _is_folder_with_phases(path: str) -> bool:
+    """One of ours, or its training split."""
+    with suppress(DataError, OSError, RuntimeError):  # a path that is none gets its error when it is read
+        folder = Path(path).expanduser()
+        manifest = read_manifest(folder.parent if folder.name == "train" else folder)
+        return bool(manifest and manifest.report.phases)
+    return False
 
 
 def with_template_chosen(config: DataConfig, has_own_template: bool) -> DataConfig:
