@@ -228,6 +228,15 @@ def test_a_dataset_with_fewer_rows_than_lanes_holds_nothing_up(phased, stop):
     assert set(ids) >= {FIRST_OF_MATH, FIRST_OF_MATH + 1} and len(ids) > 100 and data.report.phases[0].note
 
 
+@pytest.mark.parametrize("stop", ["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"])
+@pytest.mark.parametrize("keys", [{"lanes": 1}, {"lanes": 8}, {"lanes": 8, "tokenized_path": "saved"}])
+def test_a_phase_has_its_rows_of_a_tiny_dataset_or_a_warning(phased, stop, keys, caplog):
+    phases = [{"size": 40, "weights": {"web": 19, "math": 1}}, {"weights": {"web": 9, "math": 1}}]
+    ids = first_ids(phased(datasets=with_math(2), phases=phases, stop=stop, **keys, **STREAMED).train_dataset)
+    is_short = keys == {"lanes": 8} and stop != "all_exhausted"
+    assert (math_in(ids[:40]) < 2) == is_short and caplog.text.count("'math' has too few rows") == is_short
+
+
 def test_the_report_shows_each_phase(phased):
     report = phased(packing=True, max_length=16, tokenized_path="saved").report
     lines = [line.split() for line in str(report).splitlines()]

@@ -166,6 +166,7 @@ class LanePhases:
                 if phase.mix.repeats:
                     reader.repeat()
                 elif not reader.state.has_rows:  # a lane that was dealt none of a tiny dataset has not exhausted it
+                    self._warn_of_tiny_dataset(phase, dataset)
                     continue
             ran_out_at[dataset] = inf if account.ran_out is None else self._time(phase, dataset, account.ran_out)
         return ran_out_at
@@ -195,6 +196,14 @@ class LanePhases:
                     f"{show(phase.names[dataset])} has documents that are longer than a lane's part of phase "
                     f"{phase.number}, so its size and shares are rough. Set `tokenized_path` to make them exact."
                 )
+
+    def _warn_of_tiny_dataset(self, phase: Phase, dataset: int) -> None:
+        if phase.size:
+            self._warn(
+                f"{show(phase.names[dataset])} has too few rows for each of the stream's {self._lane.count} lanes to "
+                f"get one, so phase {phase.number} may hold less of it than its weight asks for, or none. "
+                "Set `tokenized_path` to make the shares exact."
+            )
 
     def _warn(self, message: str) -> None:
         """On any rank, as its lanes may be the only ones that it is true of."""
