@@ -10,6 +10,7 @@ import torch
 import trl
 from torch.utils.data import RandomSampler
 from transformers import LlamaForSequenceClassification, Trainer, TrainingArguments
+from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from tests.phased import KINDS_OF_DATA, PHASED, check_phases, math_in
@@ -107,6 +108,7 @@ def rewards(completions, **_):
     [
         ("dpo", trl.DPOTrainer, trl.DPOConfig, False),
         ("dpo", ORPOTrainer, ORPOConfig, False),
+        ("dpo", CPOTrainer, CPOConfig, False),
         ("kto", trl.KTOTrainer, trl.KTOConfig, False),
         ("kto", trl.KTOTrainer, trl.KTOConfig, True),
         ("rm", trl.RewardTrainer, trl.RewardConfig, False),

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from tests.processes import SCRIPTS, Fork, free_port, launch_two, start
-from tests.samples import chats, first_ids, numbered, write_jsonl
+from tests.samples import chat, chats, first_ids, numbered, write_jsonl
 from tuning_data import ConfigError, DataError
 
 
@@ -163,10 +163,15 @@ def test_ray_gives_the_local_result_even_when_a_worker_is_killed(make, small_sha
             os.kill(os.getpid(), signal.SIGKILL)
         return row
 
-    entry = {"path": write_jsonl("a.jsonl", chats(60)), "handlers": [kill_once]}
-    on_ray = make(entry, executor="ray", cache_dir="ray").train_dataset.to_list()
+    question = "When does the first ferry leave the north harbour?"
+    entry = {"path": write_jsonl("a.jsonl", [*chats(60), chat(question, "At ten.")]), "handlers": [kill_once]}
+    exam = write_jsonl("exam.jsonl", [{"question": question}])
+    keys = {"decontaminate": [exam], "split_by": "prompt", "eval_size": 0.2}
+    on_ray, local = make(entry, executor="ray", cache_dir="ray", **keys), make(entry, cache_dir="local", **keys)
+    assert on_ray.train_dataset.to_list() == local.train_dataset.to_list()
+    assert on_ray.eval_dataset.to_list() == local.eval_dataset.to_list()
+    assert on_ray.report.datasets["a"].dropped["contaminated by a benchmark"] == 1
     assert Path(marker).read_text() == "127.0.0.1"
-    assert on_ray == make(entry, cache_dir="local").train_dataset.to_list()
     assert [data for _, data in sorted(shards("ray").values(), key=lambda each: each[1])] == sorted(
         data for _, data in shards("local").values()
     )
