@@ -104,10 +104,10 @@ def test_denoising_is_shown_as_input_and_target(make, t5, inspected, keys):
 
 
 @pytest.mark.parametrize(("encoding", "shown"), [("gbk", "潮水 \\U0001f642"), ("ascii", "\\u6f6e\\u6c34 \\U0001f642")])
-def test_a_pipe_of_another_encoding(encoding, shown):
+def test_a_pipe_of_another_encoding(smol_folder, encoding, shown):
     path = write_jsonl("a.jsonl", [chat("word " * 200, "潮水 🙂")])
     options = {"env": ENVIRONMENT | {"PYTHONIOENCODING": encoding}, "encoding": encoding}
-    result = python("-m", "tuning_data", "inspect", path, "--model", SMOL, CACHE, **options)
+    result = python("-m", "tuning_data", "inspect", path, "--model", smol_folder, CACHE, **options)
     assert f"[trained: {shown}<|im_end|>]" in result.stdout and "\\u2" not in result.stdout, result.stderr
 
 

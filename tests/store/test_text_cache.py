@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 import trl
 
-from tests.processes import command, launch_two, log_of
-from tests.samples import arguments, reply, template, tiny_llama, user, write_jsonl
+from tests.processes import command, fork_two, log_of
+from tests.samples import ROOT, arguments, reply, template, tiny_llama, user, write_jsonl
 from tuning_data import DataError
 
 PAIRS = [{"prompt": [user(f"q{n}")], "chosen": [reply("yes")], "rejected": [reply("no")]} for n in range(8)]
@@ -105,7 +105,8 @@ def test_two_ranks_share_the_reference_models_scores(model_folder, data):
     data = data | {"datasets": [write_jsonl("a.jsonl", PAIRS)], "eval_size": 2, "cache_dir": "cache"}
     recipe = {"model": model_folder, "data": data, "training": training | {"report_to": "none"}}
     Path("r.json").write_text(json.dumps(recipe))
-    launch_two("-m", "tuning_data", "train", "r.json")
+    fork_two(ROOT / "tuning_data" / "__main__.py", "train", "r.json")
+    assert Path("out/checkpoint-1/rng_state_1.pth").exists()  # the second rank took part
     # The model is its own reference at the first step, so any other loss means that rows got each other's scores.
     assert log_of("out")[0]["loss"] == pytest.approx({"dpo": 0.6931, "kto": 0.5}[data["stage"]], abs=0.02)
 
