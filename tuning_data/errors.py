@@ -25,6 +25,10 @@ class Dropped(Exception):
     """A sound row that is left out. The argument is the reason, as the report counts it."""
 
 
+class FastPathLost(Exception):
+    """A fast path has differed from its reference, and is off from now on. Its shard must be encoded again."""
+
+
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 _short.maxlist = 12

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from tuning_data.adapters import loaders
+from tuning_data.adapters.media_check import MediaCheck
 from tuning_data.adapters.metric_names import refuse_unknown_metric
-from tuning_data.adapters.serving import Serving
+from tuning_data.adapters.serving import NEEDS_THE_MODEL, Serving
 from tuning_data.adapters.stock_trainers import refuse_other_model, refuse_unsupported, trainer_of
 from tuning_data.adapters.trainer_kwargs import trainer_kwargs
 from tuning_data.compat import is_of_another_tool, load_recipe
@@ -81,7 +82,8 @@ class DataModule:
         refuse_other_model(pipeline, model_config)
         refuse_unsupported(pipeline, args)
         refuse_unknown_metric(args, trainer_of(pipeline.task, args), pipeline.evaluation_names, may_have_others=True)
-        return trainer_kwargs(self._served(), model, args)
+        media = check_media(self, model, args)
+        return trainer_kwargs(self._served(), model, args, media)
 
     def train_dataloader(
         self, batch_size: int, *, rank: int | None = None, world_size: int | None = None, **options: Any
@@ -114,6 +116,8 @@ class DataModule:
             warning = "`share_prefixes` needs `trainer_kwargs`, which sets up the model. Other batches hold every token"
             is_larger = serving.task.planner.groups_by_prefix
             self._warn([f"{warning}{', so their rows may far exceed `max_length`' if is_larger else ''}."])
+        if serving.packs_need_the_model:
+            self._warn([f"The documents of a pack each get a line of their own, as {NEEDS_THE_MODEL}."])
         if serving.pipeline.config.track:
             self._warn(["`track` needs `trainer_kwargs`, and has no effect on a loop of your own."])
         return serving
@@ -137,6 +141,19 @@ def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
         data._in_force.named_tokens = data._named_tokens
         data._warn(warnings_of(data._in_force))
     return data._in_force
+
+
+def check_media(data: DataModule, model: Any, args: Any) -> MediaCheck:
+    """Rule out the media that this model cannot be trained on, before rows are read if they have not been.
+
+    This is for our own commands too, whose model has no weights yet.
+    """
+    task = pipeline_in_force(data).task
+    media = data._serving.possible_media if data._serving else task.taken_media
+    check = MediaCheck(task, [] if task.config.share_prefixes else media, model, args)
+    task.refused_by_model = check.refusals
+    task.refuse_media(task.named_media)
+    return check
 
 
 def serving_of(data: DataModule, *, to_train: bool = True) -> Serving:

@@ -20,10 +20,12 @@ from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import ConfigError, DataError, show
 from tuning_data.indexed.inspection import SavedSplits
 from tuning_data.indexed.saved_folder import current_manifest, folder_of
+from tuning_data.media import MEDIA_COLUMNS
 from tuning_data.pipeline import Pipeline, own_template
 from tuning_data.read.sources import has_splits, idle_source_options, is_remote, present_files
 from tuning_data.store.saved_rows import SavedRows
 from tuning_data.store.tokenized_path import MANIFEST_NAME, Manifest, is_vacant, read_manifest
+from tuning_data.tasks.media_columns import COUNTS
 from tuning_data.tasks.task import task_class
 
 
@@ -176,9 +178,11 @@ def _as_saved(config: DataConfig, manifest: Manifest) -> DataConfig:
 def _reading_saved_rows(config: DataConfig, folder: Path, manifest: Manifest) -> DataConfig:
     """With the options under which the folder's rows stay as they are."""
     provenance = manifest.provenance
+    is_text = task_class(task_for(provenance.options["stage"], encoder_decoder=False)).collator is None
+    unread = ("denoiser",) if is_text else (*MEDIA_COLUMNS, COUNTS.name, "denoiser")  # rows of ids have their tokens
 
     def entry(name: str, split: str) -> dict[str, Any]:
-        return {"name": name, "path": str(folder / split), "columns": {"images": None, "denoiser": None}}
+        return {"name": name, "path": str(folder / split), "columns": dict.fromkeys(unread)}
 
     keys = {
         **{key: getattr(config, key) for key in ("cache_dir", "num_workers", "seed")},

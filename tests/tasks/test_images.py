@@ -161,20 +161,20 @@ def test_a_missing_image_is_not_tried_again_and_its_return_harms_no_running_job(
     assert len(vision(rows).train_dataset) == 2 and pickle.loads(sent_to_a_worker).to_list() == expected
 
 
-@pytest.mark.parametrize("keys", [{"packing": True}, {"batch_tokens": 4096}, {"packing": True, "streaming": True}])
-def test_packing_is_refused_at_the_first_image(vision, keys):
-    read, rows = [], [chat("<image>a", "b") | {"images": ["1.png"]}] * 9
-    with pytest.raises(ConfigError, match="cannot be packed"):
-        list(vision({"path": rows, "handlers": [lambda row: read.append(1) or row]}, **keys).train_dataset)
+@pytest.mark.parametrize("keys", [{}, {"streaming": True}, {"stage": "kto"}])
+def test_sharing_prefixes_is_refused_at_the_first_image(vision, keys):
+    label = {"label": True} if "stage" in keys else {}
+    read, rows = [], [chat("<image>a", "b") | {"images": ["1.png"]} | label] * 9
+    entry = {"path": rows, "handlers": [lambda row: read.append(1) or row]}
+    with pytest.raises(ConfigError, match="cannot share prefixes"):
+        list(vision(entry, share_prefixes=True, **keys).train_dataset)
     assert len(read) == 1
-    with pytest.raises(ConfigError, match="cannot be packed"):
-        vision({"path": "absent.jsonl", "columns": {"images": "photos"}}, **keys)
 
 
-def test_packing_is_refused_for_images_that_are_in_the_cache(vision):
+def test_sharing_prefixes_is_refused_for_images_that_are_in_the_cache(vision):
     vision([ROW]).prepare()
-    with pytest.raises(ConfigError, match="cannot be packed"):
-        vision([ROW], packing=True).prepare()
+    with pytest.raises(ConfigError, match="cannot share prefixes"):
+        vision([ROW], share_prefixes=True).prepare()
 
 
 def test_the_train_command_loads_the_processor(vision, processor):
@@ -189,7 +189,7 @@ def test_the_train_command_loads_the_processor(vision, processor):
     ("rows", "keys", "message"),
     [
         ([ROW], {"train_on": "all"}, "an image lies in text that would be trained"),
-        ([ROW | {"label": True}], {"stage": "kto"}, "stage kto cannot train on"),
+        ([ROW | {"rejected": "No."}], {"stage": "rm"}, "stage rm cannot train on.*sft, dpo, kto, prompt"),
         ([ROW], {"chat_template": template("llava_next").replace("<image>", "")}, "shows 0 images, and the row has 2"),
     ],
 )

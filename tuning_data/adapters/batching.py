@@ -1,18 +1,19 @@
 """How rows become batches for one model and trainer: the collator, its padding, and whether packs are safe."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import TrainerCallback
 
 from tuning_data.adapters.isolation import PackCheck
+from tuning_data.adapters.media_check import MediaCheck
 from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, unwrapped
 from tuning_data.adapters.parallelism import UlyssesCollator, parallelism_of, why_split_breaks_packs, width_multiple
-from tuning_data.collators import PackedCollator, PaddedCollator
+from tuning_data.adapters.serving import Serving, keeps_documents_apart
+from tuning_data.collators import PackedMediaCollator
 from tuning_data.collators._tree import collate_tree
 from tuning_data.errors import ConfigError
-from tuning_data.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -28,17 +29,20 @@ class Batching:
     pack_check: PackCheck | None
 
 
-def batching_for(task: Task, usual: Any, model: Any, args: Any, *, pack_length: int, lines: int) -> Batching:
+def batching_for(
+    serving: Serving, usual: Any, media: MediaCheck, model: Any, args: Any, *, pack_length: int, lines: int
+) -> Batching:
     """`usual` is the collator that suits the rows, and `lines` the most rows that it will be given."""
-    config, collator, check = task.config, usual, None
+    task, config, collator, check = serving.task, serving.task.config, usual, None
     if config.share_prefixes:
         return Batching(collate_tree if task.is_causal_lm else usual, None, None)
     if config.batch_tokens:
-        collator = PackedCollator(usual.pad_token_id)
+        collator = _packed(serving, usual.pad_token_id, media)
         check = PackCheck(collator, config.batch_tokens, 1, "Remove `batch_tokens`, or use sdpa attention.")
-        if not _can_flatten(check, model, args):
-            collator, check = PaddedCollator(usual.pad_token_id), None
-    elif isinstance(collator, PackedCollator):
+        if not (_can_flatten(check, model, args) and _can_flatten_media(serving, collator, args)):
+            collator, check = serving.collator_for(usual.pad_token_id, packed=False), None
+    elif keeps_documents_apart(task.collator):
+        collator = _packed(serving, usual.pad_token_id, media)
         may_mingle = "isolate_documents" in task.support.uses
         remedy = "`isolate_documents: false`, or `packing: false`" if may_mingle else "`packing: false`"
         check = PackCheck(collator, pack_length, min(lines, 2), f"Set {remedy}.")
@@ -51,6 +55,20 @@ def batching_for(task: Task, usual: Any, model: Any, args: Any, *, pack_length: 
             "Sequence parallelism (Ulysses) needs the same number of rows in every batch. Remove `batch_tokens`."
         )
     return Batching(UlyssesCollator(collator), multiple, check)
+
+
+def _packed(serving: Serving, pad_token_id: int, media: MediaCheck) -> Any:
+    collator = serving.collator_for(pad_token_id, packed=True)
+    if not isinstance(collator, PackedMediaCollator):
+        return collator
+    return replace(media.suited(collator), has_axes_for_text=bool(serving.media))
+
+
+def _can_flatten_media(serving: Serving, collator: Any, args: Any) -> bool:
+    reason = next(filter(None, (collator.unpacked.get(medium) for medium in serving.media)), None)
+    if reason and args.process_index == 0:
+        logger.warning("Batches are padded, as their media cannot share one line: %s.", reason)
+    return not reason
 
 
 def _can_flatten(check: PackCheck, model: Any, args: Any) -> bool:

@@ -7,6 +7,8 @@ import torch
 from accelerate import PartialState
 from accelerate.state import AcceleratorState, is_initialized
 
+from tuning_data.ranks import is_alone
+
 
 class Replica(NamedTuple):
     """One of the `count` copies of a model in data parallelism. All the ranks of a replica need the same batches."""
@@ -24,6 +26,10 @@ def own_replica() -> Replica:
     sizes = dict(zip(mesh.mesh_dim_names or (), mesh.shape)) if mesh else {}
     ranks = sizes.get("tp", 1) * sizes.get("cp", 1)  # of one replica
     return Replica(torch.distributed.get_rank() // ranks, torch.distributed.get_world_size() // ranks)
+
+
+def has_other_ranks() -> bool:
+    return torch.distributed.get_world_size() > 1 if _has_group() else not is_alone()
 
 
 def from_all_ranks(value: Any) -> list[Any]:

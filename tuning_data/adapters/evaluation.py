@@ -79,8 +79,9 @@ def _token_sums(trainer: Any, stock: StockTrainer, batch: Batch) -> Figures:
 
 def _judged_sums(trainer: Any, stock: StockTrainer, batch: Batch) -> Figures:
     labels = batch["input_ids"].masked_fill(batch["completion_mask"] == 0, IGNORE)
-    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "labels": labels}
-    losses, is_trained = _token_losses(trainer.model, stock, inputs)
+    of_trainer = "KL_", "ref_", "completion_mask", "label"  # the rest is the model's, with any images
+    inputs = {name: own for name, own in batch.items() if not name.startswith(of_trainer)}
+    losses, is_trained = _token_losses(trainer.model, stock, inputs | {"labels": labels})
     is_good = batch["label"].to(losses.device).bool()
     sums: Figures = {"rows": len(is_good)}
     for prefix, rows in {"": slice(None), "good_": is_good, "bad_": ~is_good}.items():
@@ -114,7 +115,8 @@ def _token_figures(sums: Figures) -> Figures:
 def _pair_sums(trainer: Any, without_reference: bool, batch: Batch) -> Figures:
     """The trainer judges the pair, so its kind of loss and its margins apply."""
     if without_reference:
-        batch |= {name: 0 * batch[name] for name in ("ref_chosen_logps", "ref_rejected_logps")}
+        trainer.precompute_ref_logps = True  # so that it reads these, which it cannot compute early for images
+        batch |= dict.fromkeys(("ref_chosen_logps", "ref_rejected_logps"), torch.zeros(1, device=trainer.args.device))
     loss, *_ = trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
     noted = _take_noted_metrics(trainer)
     sums = {

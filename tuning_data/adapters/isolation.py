@@ -9,12 +9,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tuning_data.adapters.miniature import miniature_of, stand_in_for
-from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole, unwrapped
+from tuning_data.adapters.models import is_whole, unwrapped
 from tuning_data.adapters.pack_trial import fault_in_trial
 from tuning_data.adapters.parallelism import UlyssesCollator, parallelism_of, why_split_breaks_packs
-from tuning_data.adapters.trial import can_run, is_on_its_device, outcome_of, unusual_layers, virtual_token_adapter
-from tuning_data.collators import PackedCollator
+from tuning_data.adapters.trial import is_on_its_device, outcome_on, unusual_layers, virtual_token_adapter
+from tuning_data.collators import PackedCollator, PackedMediaCollator
 from tuning_data.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,9 @@ class PackCheck(TrainerCallback):
     It also tells `collator` whether the model needs each batch as a single line.
     """
 
-    def __init__(self, collator: PackedCollator, pack_length: int, lines: int, remedy: str) -> None:
+    def __init__(
+        self, collator: PackedCollator | PackedMediaCollator, pack_length: int, lines: int, remedy: str
+    ) -> None:
         self._collator, self._pack_length, self._lines, self._remedy = collator, pack_length, lines, remedy
         self._passed: int | None = None
 
@@ -79,17 +80,12 @@ class PackCheck(TrainerCallback):
             raise ConfigError(f"Packing is refused, as documents could leak into each other: {reason}. {self._remedy}")
 
     def _fault(self, model: Any, args: Any) -> str | None:
-        attention, is_small = attention_of(model, args), not can_run(model, args)
-        name = f"a trial of {type(model).__name__}{', on a small model of its config' if is_small else ''}"
-        name += "" if attention in DENSE_ATTENTION else f", under {attention}"
         unpadded = replace(self._collator, pad_to_multiple_of=None)
+        if isinstance(unpadded, PackedMediaCollator):
+            unpadded.stand_ins = ()
         collator = UlyssesCollator(unpadded) if parallelism_of(args).sp_enabled else unpadded
         trial = partial(fault_in_trial, collator=collator, lines=self._lines, pack_length=self._pack_length)
-
-        def subject() -> Any:
-            return miniature_of(model, stand_in_for(attention)).to(args.device) if is_small else model
-
-        return outcome_of(trial, subject, name, model, args)
+        return outcome_on(model, args, trial)
 
 
 def _why_adapter_leaks(model: Any) -> str | None:

@@ -9,7 +9,7 @@ import json
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,14 @@ import pyarrow as pa
 from datasets import Dataset, DatasetInfo, Features, Json
 from datasets.table import InMemoryTable, MemoryMappedTable
 
-from tuning_data.store.rows import Rows, as_batches, as_dicts
+from tuning_data.adapters.image_columns import ImageFile
+from tuning_data.store.datasets_folder import features_of
+from tuning_data.store.rows import IMAGE_FILES, Rows, as_batches, as_dicts
 from tuning_data.store.text_cache import CachedText
 
 
-def as_dataset(rows: Rows) -> Dataset:
-    info = DatasetInfo(features=_with_exact_json(Features.from_arrow_schema(rows.schema)))
+def as_dataset(rows: Rows, media_dir: str | None = None) -> Dataset:
+    info = DatasetInfo(features=_with_exact_json(features_of(rows.schema, partial(ImageFile, media_dir=media_dir))))
     if isinstance(rows, CachedText):  # only a table that names its file has the results of `map` cached
         return TextDataset(MemoryMappedTable.from_file(str(rows.files[0])), info=info, fingerprint=rows.fingerprint)
     table = LazyTable(rows, info.features.arrow_schema, range(len(rows.lengths)))
@@ -124,7 +126,8 @@ class RowDataset(Dataset):
         """What a DataLoader calls. Its rows hold arrays, where indexing gives lists."""
         table, chosen = self.data, self.format
         is_formatted = chosen["type"] or chosen["columns"] != self.column_names
-        if not isinstance(table, LazyTable) or self._indices is not None or is_formatted:
+        needs_decoding = IMAGE_FILES in table.schema.types
+        if not isinstance(table, LazyTable) or self._indices is not None or is_formatted or needs_decoding:
             return super().__getitems__(keys)
         indices = np.array([table.selected[key] for key in keys])
         return as_dicts(table.rows, indices, table.column_names, arrays=True)

@@ -11,7 +11,6 @@ from torch.utils.data import BatchSampler, DataLoader, Sampler
 from tuning_data.adapters.distributed import Replica, current_device
 from tuning_data.adapters.serving import Serving, one_or_many
 from tuning_data.adapters.stream_in_loop import StreamLoader
-from tuning_data.collators import PackedCollator
 from tuning_data.config import DataConfig
 from tuning_data.errors import ConfigError, show
 from tuning_data.plan.phases import shuffled_within
@@ -71,7 +70,7 @@ def check_batch_size(config: DataConfig, batch_size: int) -> None:
 
 def _token_batches(serving: Serving) -> TokenBatches | None:
     budget = serving.pipeline.config.batch_tokens
-    return TokenBatches(budget, isinstance(serving.collator, PackedCollator)) if budget else None
+    return TokenBatches(budget, serving.packs_lines) if budget else None
 
 
 def _batched(serving: Serving, rows: Rows) -> Rows:

@@ -1,6 +1,7 @@
 """A small model built from a large one's config, for a trial where the model itself cannot be run."""
 
 import copy
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,10 +18,20 @@ _LIKE_FLASH = "tuning_data_trial"
 
 def miniature_of(model: Any, attention: str) -> Any:
     """It has random weights, and each kind of layer at its true width, since other sizes are derived from that."""
-    config = copy.deepcopy(model.config)
+    config, new_ids = shrunk(model.config, attention), dict[int, int]()
+    if config.sub_configs and model.config.get_text_config().vocab_size > _VOCABULARY:
+        _renumber_tokens(config, new_ids)
+    miniature = type(model)(config)
+    if new_ids:
+        miniature.register_forward_pre_hook(partial(_with_new_ids, new_ids), with_kwargs=True)
+    return miniature
+
+
+def shrunk(config: Any, attention: str) -> Any:
+    config = copy.deepcopy(config)
     _shrink(config)
     set_attention(config, attention)
-    return type(model)(config)
+    return config
 
 
 def stand_in_for(attention: str) -> str:
@@ -53,8 +64,24 @@ def _shrink(config: Any) -> None:
             keys[key] = 0
 
 
+def _renumber_tokens(config: Any, new_ids: dict[int, int]) -> None:
+    """The tokens that a model looks for, such as an image's, move into the upper half of the small vocabulary."""
+    for key, value in vars(config).items():
+        if isinstance(value, PreTrainedConfig):
+            _renumber_tokens(value, new_ids)
+        elif type(value) is int and key.endswith(("_token_id", "_token_index")) and key != "pad_token_id":
+            vars(config)[key] = new_ids.setdefault(value, _VOCABULARY // 2 + len(new_ids))
+
+
+def _with_new_ids(new_ids: dict[int, int], module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    ids = kwargs["input_ids"] % (_VOCABULARY // 2)
+    for old, new in new_ids.items():
+        ids[kwargs["input_ids"] == old] = new
+    return args, kwargs | {"input_ids": ids}
+
+
 def _attend_like_flash(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """Learns where documents start as flash attention does: from `cu_seq_lens_q`, or from one line's positions."""
     lines, heads, length, _ = query.shape

@@ -24,11 +24,17 @@ def fault_in_trial(model: Any, collator: Callable[..., dict[str, Any]], lines: i
         packed, inputs = last_states(model, batch)
         second = packed.reshape(lines, length, -1)[:, first:].float()
         influence = influence_on(second, inputs).reshape(lines, length)
-        alone = last_states(model, {"input_ids": ids[:, first:], "use_cache": False})[0].detach().float()
+        alone = last_states(model, {"input_ids": ids[:, first:], "use_cache": False})[0]
+    return fault_in_outputs(model, second, alone, influence, first)
+
+
+def fault_in_outputs(model: Any, packed: Any, alone: Any, influence: Any, first: int) -> str | None:
+    """Of a document that follows `first` tokens of its pack. `influence` is that of each token on its output."""
+    packed, alone = packed.detach().float(), alone.detach().float()
     if influence[:, :first].max() > 1e-6 * influence.max():
         return "one document of a pack changed the next one's output"
     # The median passes over the few tokens that rounding sends to another expert.
-    error = ((second.detach() - alone).norm(dim=-1) / alone.norm(dim=-1)).median()
+    error = ((packed - alone).norm(dim=-1) / alone.norm(dim=-1)).median()
     if error > (_ROUNDING_IN_FLOAT32 if has_exact_arithmetic(model) else _ROUNDING_OTHERWISE):
         return "a document's output depended on its place in the pack"
     return None

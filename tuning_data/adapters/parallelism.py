@@ -10,7 +10,7 @@ import torch
 from accelerate import ParallelismConfig
 from accelerate.state import AcceleratorState, is_initialized
 
-from tuning_data.adapters.models import attention_of
+from tuning_data.adapters.models import attention_of, is_whole
 
 
 def parallelism_of(args: Any) -> Any:
@@ -41,6 +41,12 @@ def uses_data_parallel(model: Any, args: Any) -> bool:
     is_spread = len(set(getattr(model, "hf_device_map", {}).values())) > 1
     is_quantized = getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False)
     return args.n_gpu > 1 and isinstance(model, torch.nn.Module) and not (is_spread or is_quantized)
+
+
+def shards_weights(model: Any, args: Any) -> bool:
+    is_launched = getattr(args.distributed_state, "distributed_type", None) in ("FSDP", "DEEPSPEED")
+    is_asked = args.fsdp or args.deepspeed or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    return bool(is_launched or is_asked or (isinstance(model, torch.nn.Module) and not is_whole(model)))
 
 
 def width_multiple(model: Any, args: Any) -> int | None:

@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from tuning_data.adapters.batching import Batching, BatchLayoutCallback, batching_for
 from tuning_data.adapters.embeddings import EmbeddingsCallback
+from tuning_data.adapters.media_check import MediaCheck
 from tuning_data.adapters.metric_names import MetricNamesCallback
 from tuning_data.adapters.phase_order import OrderCheck, ReachCheck, never_shuffled, set_for_phases
 from tuning_data.adapters.serving import Serving, one_or_many
@@ -31,6 +32,7 @@ from tuning_data.adapters.stop_tokens import ReplyTokens, StopTokenCallback, rep
 from tuning_data.adapters.stream_in_trainer import endless_dataset
 from tuning_data.adapters.tracking.callback import tracking_callbacks
 from tuning_data.adapters.tracking.datasets import set_for_tracking, tracked_dataset
+from tuning_data.adapters.trl_images import arguments_for_images
 from tuning_data.errors import ConfigError, show
 from tuning_data.store.rows import Rows, WithColumn, as_dicts, with_seq_lengths
 from tuning_data.stream.stream import Stream
@@ -42,13 +44,14 @@ SFT_DEFAULT_LENGTH = 1024
 _SAMPLE_ROWS = 128  # that are read to see how replies end
 
 
-def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
+def trainer_kwargs(serving: Serving, model: Any, args: Any, media: MediaCheck) -> dict[str, Any]:
     pipeline, task, train, settings = serving.pipeline, serving.task, serving.train, Settings(model, args)
     stop_folding(model)
     processing_class = _processing_class(serving, args)
     pad_token_id = getattr(processing_class, "tokenizer", processing_class).pad_token_id
+    task.refuse_media(serving.media)
     _make_settings(serving, settings, pad_token_id)
-    batching = None if task.serves_text else _batching(serving, settings, pad_token_id)
+    batching = None if task.serves_text else _batching(serving, settings, pad_token_id, media)
 
     replies = _reply_tokens(serving)
     embeddings = EmbeddingsCallback(pipeline.tokenizer, [] if train is None else pipeline.named_tokens, replies)
@@ -68,6 +71,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     elif isinstance(train, Stream):
         start, may_be_cut = train.start(token_batches), _may_be_cut(serving, args)
         train_dataset = endless_dataset(train, start, task, settings, callbacks, adds_seq_lengths=may_be_cut)
+        train_dataset = serving.for_streaming(train_dataset)
         callbacks += [ReachCheck(train)] if pipeline.config.phases else []
     else:
         train_dataset = _indexed_dataset(train, serving, settings, batching, callbacks)
@@ -75,6 +79,11 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
     settings.log()
     if not trainer_of(task, args).generates:  # whose batches count replies, not rows
         warn_of_dropped_rows(args, {name: len(rows.lengths) for name, rows in evaluation.items()})
+    batches = (
+        {"data_collator": batching.collator}
+        if batching
+        else arguments_for_images(serving, model, args, processing_class)
+    )
     return {
         "model": model,
         "args": args,
@@ -82,7 +91,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any) -> dict[str, Any]:
         "eval_dataset": one_or_many({name: serving.for_evaluation(rows) for name, rows in evaluation.items()}),
         "callbacks": callbacks,
         "processing_class": processing_class,
-        **({"data_collator": batching.collator} if batching else {}),
+        **batches,
     }
 
 
@@ -131,6 +140,8 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
         set_for_text(settings, pipeline, trains=serving.train is not None)
     else:
         set_for_tokens(settings, pipeline)
+    if serving.task.serves_text and serving.media and getattr(settings.args, "precompute_ref_log_probs", False):
+        settings.set(settings.args, "precompute_ref_log_probs", False, "the trainer cannot with images")
     if pipeline.config.phases and serving.train is not None:
         set_for_phases(settings, generates=trainer.generates, streams=isinstance(serving.train, Stream))
     set_for_model(settings, pipeline, trainer, pad_token_id)
@@ -140,17 +151,20 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
         settings.set(settings.args, "pad_to_multiple_of", None, "`share_prefixes` computes no padding")
 
 
-def _batching(serving: Serving, settings: Settings, pad_token_id: int) -> Batching:
+def _batching(serving: Serving, settings: Settings, pad_token_id: int, media: MediaCheck) -> Batching:
     args, collator = settings.args, copy.copy(serving.collator)
     collator.pad_token_id = pad_token_id
     lines = max(args.per_device_train_batch_size, args.per_device_eval_batch_size if serving.evaluation else 1)
     batching = batching_for(
-        serving.task, collator, settings.model, args, pack_length=max(_limits(serving)), lines=lines
+        serving, collator, media, settings.model, args, pack_length=max(_limits(serving)), lines=lines
     )
     config = serving.pipeline.config
     is_indivisible = batching.pack_check or config.batch_tokens or (config.share_prefixes and serving.task.is_causal_lm)
-    if is_indivisible and args.accelerator_config.dispatch_batches:
+    if (is_indivisible or serving.media) and args.accelerator_config.dispatch_batches:
         settings.set(args.accelerator_config, "dispatch_batches", False, "it would cut up a batch's tensors")
+    has_axes = serving.media and getattr(batching.collator, "position_axes", None)
+    if has_axes and is_arguments_of("sft", args) and args.process_index == 0:
+        logger.warning("SFTTrainer's `num_tokens` counts a packed token once for each of this model's position axes.")
     return batching
 
 

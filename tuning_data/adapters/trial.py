@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tuning_data.adapters.miniature import miniature_of, stand_in_for
 from tuning_data.adapters.models import DENSE_ATTENTION, attention_of, is_whole
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -36,6 +37,18 @@ def virtual_token_adapter(model: Any) -> str | None:
     """The name of the config of a PEFT adapter such as prompt tuning, if the model has one."""
     adapters = getattr(getattr(model, "module", model), "peft_config", {}).values()
     return next((type(adapter).__name__ for adapter in adapters if adapter.is_prompt_learning), None)
+
+
+def outcome_on(model: Any, args: Any, trial: Callable[[Any], str | None]) -> str | None:
+    """The fault that the trial finds in the model or, if this process cannot run that, in a miniature."""
+    attention, is_small = attention_of(model, args), not can_run(model, args)
+    name = f"a trial of {type(model).__name__}{', on a small model of its config' if is_small else ''}"
+    name += "" if attention in DENSE_ATTENTION else f", under {attention}"
+
+    def subject() -> Any:
+        return miniature_of(model, stand_in_for(attention)).to(args.device) if is_small else model
+
+    return outcome_of(trial, subject, name, model, args)
 
 
 def outcome_of(

@@ -2,8 +2,11 @@
 
 import json
 import logging
-from dataclasses import asdict
+import re
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from rich.table import Table
@@ -11,6 +14,7 @@ from rich.text import Text
 
 from tuning_data.cli.loading import model_config, print_report, tokenizer_and_processor
 from tuning_data.cli.marked_text import drawable, print_marked, text_console
+from tuning_data.cli.media_previews import previews_of
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import printable
 from tuning_data.indexed.inspection import Collator, Inspection, Sample, inspect_data
@@ -22,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _STREAM_SAMPLE = 10_000
 _RUN_CHARS = 600
+_REPEATED_TOKEN = re.compile(r"([<\[][\w|]{1,32}[>\]])\1{3,}")
 
 
 def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: bool, html: Path | None) -> Inspection:
@@ -35,18 +40,36 @@ def show_inspection(recipe: Recipe, *, rows: int, sample: int | None, as_json: b
         if recipe.data.datasets:
             logger.warning("Some raw files are gone, so these are the rows of %s.", recipe.data.tokenized_path)
     if as_json:
-        print(json.dumps(asdict(inspection), indent=2))
-    else:
+        print(json.dumps(asdict(inspection, dict_factory=_without_references), indent=2))
+    inspection = replace(inspection, samples=list(map(_shortened, inspection.samples)))
+    if not as_json:
         _print(inspection)
     if html:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("tuning_data.cli", ""), autoescape=True, trim_blocks=True
         )
         environment.filters["printable"] = printable
+        environment.filters["previews"] = partial(
+            previews_of, processor=pipeline.processor, media_dir=recipe.data.media_dir
+        )
         page = environment.get_template("inspect.html.jinja").render(vars(inspection))
         with writing(html, "--html"):
             write_whole(html, page.encode())
     return inspection
+
+
+def _without_references(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name != "reference"}
+
+
+def _shortened(sample: Sample) -> Sample:
+    """The many tokens of one image, sound or video stand as one, with their number."""
+
+    def counted(run: re.Match[str]) -> str:
+        return f"{run[1]}×{len(run[0]) // len(run[1])} "
+
+    runs = [replace(run, text=_REPEATED_TOKEN.sub(counted, run.text)) for run in sample.runs]
+    return replace(sample, runs=runs) if sample.media else sample
 
 
 def _noise_of(pipeline: Pipeline) -> Collator | None:
@@ -83,7 +106,9 @@ def _print(inspection: Inspection) -> None:
 
 
 def _title(sample: Sample) -> str:
-    return f"{sample.place} {sample.side}".strip() + f" ({sample.tokens:,} tokens, {sample.trained_tokens:,} trained)"
+    counts = f"({sample.tokens:,} tokens, {sample.trained_tokens:,} trained)"
+    title = " ".join(filter(None, (sample.place, sample.side, counts)))
+    return title + "".join(f", {file.kind} {file.name}" for file in sample.media)
 
 
 def _table(*titles: str) -> Table:

@@ -128,20 +128,24 @@ def model_config(recipe: Recipe) -> Any:
         return AutoConfig.from_pretrained(name, **hub_options(recipe))
 
 
+def takes_media(config: Any) -> bool:
+    return any(getattr(config, name, None) is not None for name in ("vision_config", "audio_config"))
+
+
 def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
     """With the recipe's `tokenizer` section applied."""
-    from transformers import AutoProcessor, AutoTokenizer
+    from transformers import AutoProcessor, AutoTokenizer, ProcessorMixin
 
     from tuning_data.vocabulary import add_tokens
 
-    has_vision = getattr(model_config(recipe), "vision_config", None) is not None
+    has_media = takes_media(model_config(recipe))
     name, options = str(recipe.model["model_name_or_path"]), hub_options(recipe)
     if own := recipe.tokenizer.name_or_path or _adapter_with_tokenizer(recipe):
         name, options = own, options | {"revision": options["revision"] if own == name else None}
-    with loading("processor" if has_vision else "tokenizer", name):
+    with loading("processor" if has_media else "tokenizer", name):
         # With `mistral-common` installed, Mistral's tokenizers would come without their chat templates.
-        loaded = (AutoProcessor if has_vision else AutoTokenizer).from_pretrained(name, mistral_format=False, **options)
-    tokenizer, processor = (loaded.tokenizer, loaded) if hasattr(loaded, "image_processor") else (loaded, None)
+        loaded = (AutoProcessor if has_media else AutoTokenizer).from_pretrained(name, mistral_format=False, **options)
+    tokenizer, processor = (loaded.tokenizer, loaded) if isinstance(loaded, ProcessorMixin) else (loaded, None)
     tokenizer.chat_template = tokenizer.chat_template or loaded.chat_template  # a processor may hold the only one
     add_tokens(recipe, tokenizer)
     return tokenizer, processor

@@ -1,10 +1,12 @@
 """Loading a recipe's model, with its adapter if it has one; and merging the two."""
 
+import copy
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 import trl
 from peft import PeftConfig, PeftModel, get_peft_model
@@ -19,6 +21,7 @@ from tuning_data.cli.loading import (
     loading,
     model_alone,
     model_config,
+    takes_media,
     tokenizer_and_processor,
     with_base_model,
 )
@@ -102,6 +105,14 @@ class ModelSource:
         fit_model(self._recipe, self._tokenizer, other, None)
         return model, {"ref_model": other}
 
+    def without_weights(self) -> Any:
+        """For what can be tried before the data is prepared."""
+        options = {name: self._options[name] for name in ("attn_implementation", "trust_remote_code")}
+        with torch.device("meta"), loading("config", self._recipe.model["model_name_or_path"]):
+            return _auto_class(self._config, self._trainer.peft_task).from_config(
+                copy.deepcopy(self._config), **options
+            )
+
     def _base(self) -> Any:
         return _load_base(self._recipe, self._config, self._trainer.peft_task, self._options)
 
@@ -138,14 +149,19 @@ def _loading_options(recipe: Recipe, options: Any, args: Any) -> dict[str, Any]:
 
 
 def _load_base(recipe: Recipe, config: Any, peft_task: str, options: dict[str, Any]) -> Any:
-    if peft_task == "SEQ_CLS":
-        kind, options = transformers.AutoModelForSequenceClassification, options | {"num_labels": 1}
-    elif getattr(config, "vision_config", None) is not None:
-        kind = transformers.AutoModelForImageTextToText
-    else:
-        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    options = options | ({"num_labels": 1} if peft_task == "SEQ_CLS" else {})
     with loading("weights", recipe.model["model_name_or_path"]):
-        return kind.from_pretrained(recipe.model["model_name_or_path"], **options)
+        return _auto_class(config, peft_task).from_pretrained(recipe.model["model_name_or_path"], **options)
+
+
+def _auto_class(config: Any, peft_task: str) -> Any:
+    if peft_task == "SEQ_CLS":
+        return transformers.AutoModelForSequenceClassification
+    if takes_media(config) and type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return transformers.AutoModelForMultimodalLM
+    if getattr(config, "vision_config", None) is not None:  # a model with code of its own names this one
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def _check_adapter(recipe: Recipe, trainer: StockTrainer, tokenizer: Any) -> None:

@@ -9,11 +9,12 @@ from tuning_data.compat.keys import Keys
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.recipe import read_keys
 from tuning_data.errors import ConfigError, show, suggest
+from tuning_data.media import MEDIA_COLUMNS
 
 SOURCE_KEYS = {"hf_hub_url", "ms_hub_url", "om_hub_url", "script_url", "cloud_file_name", "file_name"}
 
 _DEFAULT_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
-_SHARED_COLUMNS = {name: name for name in ("system", "tools", "images", "videos", "audios", "chosen", "rejected")} | {
+_SHARED_COLUMNS = {name: name for name in ("system", "tools", *MEDIA_COLUMNS, "chosen", "rejected")} | {
     "kto_tag": "label"
 }
 _ALPACA_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
@@ -121,9 +122,7 @@ def _layout(theirs: Keys, stage: str) -> dict[str, Any]:
     ours = (_ALPACA_COLUMNS if is_alpaca else {"messages": "messages"}) | _SHARED_COLUMNS
     # Media is never passed over in silence, so its columns are read even when the entry leaves them out.
     columns = {
-        our: names[key]
-        for key, our in ours.items()
-        if names[key] != our and (names[key] or our not in ("images", "videos", "audios"))
+        our: names[key] for key, our in ours.items() if names[key] != our and (names[key] or our not in MEDIA_COLUMNS)
     }
     columns |= {our: name for our, name in keys.items() if name and name != our}
     return {"format": "alpaca" if is_alpaca else "sharegpt", "columns": columns, "roles": roles}

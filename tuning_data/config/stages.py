@@ -23,6 +23,7 @@ class Support:
     reads_conversations: bool = True
     packs_by_default: bool = False
     ignores: tuple[str, ...] = ()
+    media: tuple[str, ...] = ()  # the columns of those that its trainers take
 
 
 _CHATS = "overflow", "chat_template_kwargs", "default_system", "reasoning", "control_tokens", "roles"
@@ -30,6 +31,7 @@ _MARKERS = "response_template", "instruction_template"
 _PACKS = "packing", "pack_documents"
 _WINDOWS = "overlap", "bos_every_row", "isolate_documents"
 _SHARING = "share_prefixes"
+_ALL_MEDIA = "images", "audios", "videos"
 # Values that only a task which chooses the trained tokens of a conversation can honour.
 TRAINED_PARTS = {"overflow": "split", "reasoning": "context"}
 
@@ -37,12 +39,12 @@ TASKS = {
     "pt": Support(
         "pt", (*_PACKS, *_WINDOWS, "batch_tokens", _SHARING), reads_conversations=False, packs_by_default=True
     ),
-    "sft": Support("sft", (*_CHATS, *_MARKERS, "train_on", "packing", "batch_tokens", _SHARING)),
+    "sft": Support("sft", (*_CHATS, *_MARKERS, "train_on", "packing", "batch_tokens", _SHARING), media=_ALL_MEDIA),
     "seq2seq": Support("sft", (*_CHATS, "train_on"), encoder_decoder=True, ignores=("packing", *_MARKERS)),
     "rm": Support("rm", (*_CHATS, _SHARING)),
-    "dpo": Support("dpo", (*_CHATS, _SHARING)),
-    "kto": Support("kto", (*_CHATS, _SHARING)),
-    "prompt": Support("prompt", (*_CHATS, _SHARING)),
+    "dpo": Support("dpo", (*_CHATS, _SHARING), media=("images",)),
+    "kto": Support("kto", (*_CHATS, _SHARING), media=("images",)),
+    "prompt": Support("prompt", (*_CHATS, _SHARING), media=("images",)),
     "ul2": Support("ul2", (*_PACKS, "ul2"), encoder_decoder=True, reads_conversations=False, packs_by_default=True),
     "ul2_decoder": Support("ul2", (*_PACKS, "ul2"), reads_conversations=False, packs_by_default=True),
 }

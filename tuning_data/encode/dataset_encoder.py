@@ -7,9 +7,13 @@ from typing import Any
 from tuning_data.config import DatasetConfig
 from tuning_data.encode.chat.encoder import ChatEncoder, Rendered
 from tuning_data.encode.examples import Examples, RecordEncoder
+from tuning_data.encode.media import MediaExpander
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, ConfigError
+from tuning_data.media import MEDIA, MEDIA_COLUMNS
+from tuning_data.media.references import paths_in
 from tuning_data.read.notes import UnreadKey
+from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
 
 
@@ -20,6 +24,8 @@ class DatasetEncoder(RecordEncoder):
         self._texts, self._template, self._config, self._processor = texts, template, config, processor
         self._reference = texts.reference
         self._vocabulary_size, self.unknown_id = len(self._reference.tokenizer), self._reference.unknown_id
+        self._media = None if processor is None else MediaExpander(processor, self._reference)
+        self.reads_files = self._media is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What it has compiled and learnt cannot be pickled, and is made again."""
@@ -28,6 +34,15 @@ class DatasetEncoder(RecordEncoder):
     def start_shard(self) -> None:
         if "chats" in vars(self):
             self.chats.renderer.check_next()
+        if self._media:
+            self._media.forget_files()
+
+    def files_of(self, record: Record) -> Sequence[str]:
+        return [path for column in MEDIA_COLUMNS for each in record.get(column, ()) for path in paths_in(each)]
+
+    def look_ahead(self, records: list[Record]) -> None:
+        if self._media:
+            self._media.look_ahead(records)
 
     def reads(self, key: UnreadKey) -> bool:
         return bool(self._template) and self.chats.other_keys.is_read(*key)
@@ -46,7 +61,8 @@ class DatasetEncoder(RecordEncoder):
                 f"Dataset {self._config.name!r} holds conversations, but the tokenizer has no chat template. "
                 "Set `chat_template` to `chatml`, to a model whose template to borrow, or to Jinja text or a file."
             )
-        return ChatEncoder(self._reference, self._template, self._config, getattr(self._processor, "image_token", ""))
+        placeholders = {medium.kind: token for medium, token in self._media.placeholders.items()} if self._media else {}
+        return ChatEncoder(self._reference, self._template, self._config, placeholders)
 
     @cached_property
     def _eos(self) -> str:
@@ -61,6 +77,12 @@ class DatasetEncoder(RecordEncoder):
     def _continuation(self, prompt: str, completion: str) -> Text:
         """Plain text, of which the completion is trained."""
         return self._closed(prompt + completion, [len(prompt), len(prompt) + len(completion)])
+
+    def _expand_media(self, row: Rendered, record: Record, examples: Examples) -> Record:
+        """Gives the row its media's tokens, and returns what its example serves of them."""
+        served = self._media.expand(row, record) if self._media else {}
+        examples.flags |= sum(medium.flag for medium in MEDIA if medium.column in served) if served else 0
+        return served
 
     def _sequence(self, row: Rendered, examples: Examples) -> Text | Tokens:
         """A rendered conversation as a sequence. Its flags are added to `examples`."""

@@ -30,6 +30,7 @@ class RecordEncoder(ABC):
 
     sequences_per_example = 1
     unknown_id: int | None = None  # the report counts the rows that hold it
+    reads_files = False  # it may, so `files_of` and `look_ahead` are called
     merges_rows = True  # as `chat/merging.py` does. False only for a stream that began without
 
     @abstractmethod
@@ -47,6 +48,9 @@ class RecordEncoder(ABC):
     def files_of(self, record: Record) -> Sequence[str]:
         """The files that `encode` reads for it, which its shard's digest does not cover."""
         return ()
+
+    def look_ahead(self, records: list[Record]) -> None:  # noqa: B027 - it is optional
+        """May be called with a shard's records before any is encoded."""
 
     def start_shard(self) -> None:  # noqa: B027 - it is optional
         """Called before a shard's first record."""

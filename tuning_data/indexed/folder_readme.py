@@ -2,6 +2,7 @@
 
 import jinja2
 
+from tuning_data.media import MEDIA, MEDIA_COLUMNS
 from tuning_data.pipeline import Pipeline
 from tuning_data.store.rows import Rows
 
@@ -9,7 +10,8 @@ _MEANINGS = {
     "input_ids": "token ids",
     "labels": "the ids that are trained, not shifted; -100 stands where none is",
     "seq_lengths": "the length of each document in the row",
-    "images": "the row's images, by reference",
+    **{medium.column: f"the row's {medium.plural}, each as a path or an encoded file" for medium in MEDIA},
+    "media_counts": "for each document in turn, how many images, audio clips and videos it has",
     "chosen_ids": "the token ids of the prompt and the better reply",
     "rejected_ids": "the token ids of the prompt and the worse reply",
     "margin": "by how much the better reply should win",
@@ -42,5 +44,6 @@ def folder_readme(pipeline: Pipeline, splits: dict[str, Rows]) -> str:
         max_length=max(entry.max_length for entry in pipeline.training),
         splits=splits,
         columns=splits["train"].schema.names,
+        has_media=bool(task.taken_media and set(MEDIA_COLUMNS) & set(splits["train"].schema.names)),
         meanings=_MEANINGS,
     )

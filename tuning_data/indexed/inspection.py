@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, pairwise
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 
 from tuning_data.indexed.prepare import plan_tokenized
 from tuning_data.indexed.tokenize import tokenize
+from tuning_data.media.references import name_of
 from tuning_data.pipeline import Pipeline
 from tuning_data.plan.cut import cut_lengths
 from tuning_data.plan.ledger import RowLedger
@@ -43,6 +44,13 @@ class Segment:
 
 
 @dataclass
+class MediaFile:
+    kind: str
+    name: str
+    reference: str  # it may be a whole file, so the JSON leaves it out
+
+
+@dataclass
 class Sample:
     dataset: str
     place: str
@@ -50,6 +58,7 @@ class Sample:
     tokens: int
     trained_tokens: int
     runs: list[Segment]
+    media: list[MediaFile] = field(default_factory=list)
 
 
 @dataclass
@@ -145,9 +154,14 @@ def _samples(pipeline: Pipeline, ledger: RowLedger, count: int, saved: SavedSpli
         states[kept[at] :] = "cut"
         place = _place(ledger, int(examples[at // len(sides)]), saved)
         trained = int((states == "trained").sum())
-        yield Sample(
-            ledger.name, place, sides[at % len(sides)], len(ids), trained, _runs(pipeline.tokenizer, ids, states)
-        )
+        (extras,) = ledger.store.extras(sequence[None] // len(sides))
+        media = [
+            MediaFile(medium.kind, name_of(reference), reference)
+            for medium in pipeline.task.taken_media
+            for reference in extras.get(medium.column, ())
+        ]
+        runs = _runs(pipeline.tokenizer, ids, states)
+        yield Sample(ledger.name, place, sides[at % len(sides)], len(ids), trained, runs, media)
 
 
 def _noisy_samples(

@@ -10,9 +10,9 @@ import msgspec
 from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.effects import keys_of_the_result
 from tuning_data.config.stages import STAGES, task_for
-from tuning_data.encode.images import processor_digest
 from tuning_data.errors import show
 from tuning_data.hashing import digest
+from tuning_data.media.processor import processor_digest
 from tuning_data.pipeline import Pipeline
 from tuning_data.ranks import is_main_process
 from tuning_data.read.files import public_url

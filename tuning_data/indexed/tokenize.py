@@ -15,13 +15,13 @@ from tuning_data.config import DatasetConfig
 from tuning_data.config.dataset import BY_ROW
 from tuning_data.config.effects import Affects, keys_that_affect
 from tuning_data.encode.dataset_encoder import DatasetEncoder
-from tuning_data.encode.images import processor_digest
 from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
 from tuning_data.indexed.bundles import Bundle, bundled
 from tuning_data.indexed.megatron_source import mapped_shards
 from tuning_data.indexed.source_shards import FileFacts, source_shards
 from tuning_data.indexed.workers import run_in_order
+from tuning_data.media.processor import processor_digest
 from tuning_data.pipeline import Pipeline
 from tuning_data.plan.ledger import RowLedger, nothing_left
 from tuning_data.plan.select import KeyFilter

@@ -145,8 +145,8 @@ class RowPlanner:
 
     def shared_tokens(self, unpacked: Plan, store: TokenStore, capacity: int) -> int | None:
         """About how many tokens `share_prefixes` would save. None where the data cannot tell, or it is refused."""
-        has_images = self.common_prefixes == "of rows" and store.has_extras
-        if not self.common_prefixes or has_images:
+        has_media = self.common_prefixes == "of rows" and store.has_extras
+        if not self.common_prefixes or has_media:
             return None
         return round(share_saved(unpacked, store, capacity) * int(unpacked.piece_lengths.sum()))
 

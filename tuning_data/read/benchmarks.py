@@ -12,6 +12,7 @@ import numpy as np
 from tuning_data.config import DatasetConfig
 from tuning_data.errors import BadRow, DataError, printable
 from tuning_data.hashing import digest
+from tuning_data.media import MEDIA_COLUMNS
 from tuning_data.ranks import is_main_process
 from tuning_data.read.handlers import Handler
 from tuning_data.read.nested_columns import opened
@@ -66,7 +67,7 @@ class Benchmarks:
     def _text_of(self, record: Record) -> str:
         if "prompt" not in record and not record.keys().isdisjoint(_IDS):
             return "\n".join(self._tokenizer.decode(record[name]) for name in _IDS if name in record)
-        texts = _texts_in([value for name, value in record.items() if name != "images"], _NOT_TEXT)
+        texts = _texts_in([value for name, value in record.items() if name not in MEDIA_COLUMNS], _NOT_TEXT)
         if isinstance(record.get("prompt"), str) and isinstance(record.get("rejected"), str):
             texts += record["prompt"], record["rejected"]  # it too goes on from the prompt, perhaps within a sentence
         return "\n".join(texts)

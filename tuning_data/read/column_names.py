@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tuning_data.config import COLUMN_ALIASES, COLUMNS, MESSAGE_KEYS, DatasetConfig
 from tuning_data.errors import BadRow, show
+from tuning_data.media import MEDIA_COLUMNS
 from tuning_data.read.api_rows import with_messages
 from tuning_data.read.columns import find_column, is_list_of_messages, plain_name
 from tuning_data.read.nested_columns import NestedColumns
@@ -24,7 +25,7 @@ _TELLING = frozenset(_TELLING_COLUMNS.values())
 # A row may lack these although `columns` maps them.
 _OPTIONAL = {
     *("input", "history", "system", "tools", "margin", "chat_template_kwargs", "documents"),
-    *("images", "videos", "audios"),
+    *MEDIA_COLUMNS,
 }
 NEEDED = _TELLING | {"completion", "output", "chosen", "rejected", "label"}  # by a format that reads them
 _MAX_KNOWN = 256

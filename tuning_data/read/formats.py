@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuning_data.config import DatasetConfig
-from tuning_data.errors import BadRow, ConfigError, show
+from tuning_data.errors import BadRow, show
+from tuning_data.media import MEDIA, MEDIA_COLUMNS
 from tuning_data.read.column_names import NEEDED, ColumnNames, Found
 from tuning_data.read.columns import (
     as_flag,
@@ -18,8 +18,8 @@ from tuning_data.read.columns import (
 )
 from tuning_data.read.context import ContextReader
 from tuning_data.read.handlers import Handler
-from tuning_data.read.images import gather_images
 from tuning_data.read.json_files import check_depth
+from tuning_data.read.media import MediaReader, MediaSupport
 from tuning_data.read.message_cells import MessageCells
 from tuning_data.read.messages import Message, MessageReader
 from tuning_data.read.nested_columns import NestedColumns, texts_within
@@ -53,11 +53,6 @@ class DoesNotFit(Exception):
     """The row lacks the columns for this kind of record."""
 
 
-class ImageSupport(NamedTuple):
-    has_processor: bool
-    refusal: str | None  # where the recipe's options rule images out
-
-
 class RecordReader:
     """Turns one dataset's rows into records of one kind: it finds the columns and reads them.
 
@@ -71,13 +66,12 @@ class RecordReader:
         stage: str,
         kinds_by_stage: Mapping[str, RecordKind],
         handlers: Sequence[Handler],
-        images: ImageSupport,
+        media: MediaSupport,
         group_columns: Sequence[str] = (),
     ) -> None:
         """`group_columns` are read for `split_by`, and so never noted as unread."""
         self._config, self._stage = config, stage
         self._kind, self._kinds_by_stage = kinds_by_stage[stage], kinds_by_stage
-        self._images = images
         self._notes = Notes(
             [*(name for name, theirs in config.columns.items() if not theirs), *group_columns], handlers
         )
@@ -89,22 +83,22 @@ class RecordReader:
         self._is_literal = config.format == "prompt_completion"
         self._cells = MessageCells(self._messages, self._notes)
         self._context = ContextReader(config, self._messages, self._notes)
+        self._media = MediaReader(media, config.media_dir, self._notes)
+        self._has_processor = media.of_processor is not None
 
     def record_of(self, row: Record) -> tuple[Record, list[Note]]:
         """The record of a row that has passed the handlers, and the notes on it. Raises `BadRow`."""
         nested = self._column_names.nested
         found, row = self._column_names.find(nested.added_to(row) if nested else row)
-        if (has_more := len(row) > 1) and (found.get("videos") or found.get("audios")):
-            raise BadRow("the row has video or audio, which cannot be trained on. Remove those rows or columns.")
-        self._messages.met_images, self._notes.found = False, []
+        has_more, self._messages.met_media, self._notes.found = len(row) > 1, False, []
         if (len(found) > 1 or "prompt" in found) and not self._is_literal:
             self._cells.open(found)
         try:
             record = self._kind(self, found, row)
         except DoesNotFit:
             raise BadRow(self._misfit(found, row)) from None
-        if self._images.has_processor or self._messages.met_images or (has_more and found.get("images")):
-            record = self._with_images(record, found.use("images"))
+        if self._has_processor or self._messages.met_media or (has_more and not found.keys().isdisjoint(MEDIA_COLUMNS)):
+            record = self._with_media(record, found)
         if has_more and len(row) > len(found.keys() & found.used):
             nulls, nested = self._column_names.left_unread(row), self._reached
             names = [name for name in row if name not in nulls]
@@ -113,35 +107,11 @@ class RecordReader:
             self._notes.unread(ROW, nested.by_their_keys(unread) if nested else unread)
         return record, self._notes.found
 
-    def _with_images(self, record: Record, column: Any) -> Record:
-        lists = [
-            name
-            for name in ("messages", "prompt", "completion", "chosen", "rejected")
-            if isinstance(record.get(name), list)
-        ]
-        if not lists and not column:
-            return record
-        is_supervised = self._kind is RecordReader.supervised
-        only_sft = f"the row has images, which stage {self._stage} cannot train on. Only sft can."
-        if not (is_supervised or self._images.has_processor):
-            raise BadRow(only_sft)
-        if not self._images.has_processor:
-            raise BadRow(
-                "the row has images. Pass the model's processor, as in `DataModule(..., processor=processor)`."
-            )
-        messages, images = gather_images(
-            [message for name in lists for message in record[name]], column, self._config.media_dir
-        )
-        if images and not is_supervised:
-            raise BadRow(only_sft)
-        if images and self._images.refusal:
-            raise ConfigError(self._images.refusal)
-        remaining = iter(messages)
-        return (
-            record
-            | {name: list(islice(remaining, len(record[name]))) for name in lists}
-            | ({"images": images} if images else {})
-        )
+    def _with_media(self, record: Record, found: Found) -> Record:
+        cells = {medium: found.use(medium.column) for medium in MEDIA if medium.column in found}
+        if self._kind is RecordReader.prompt_only and self._has_processor:  # which has passed every column on
+            record = {name: own for name, own in record.items() if name not in map(found.theirs.get, MEDIA_COLUMNS)}
+        return self._media.added_to(record, cells, has_parts=self._messages.met_media)
 
     def _misfit(self, found: Found, row: Record) -> str:
         fitting = []

@@ -48,7 +48,7 @@ class MessageReader:
         self._roles = _ROLES | {plain_name(theirs): ours for theirs, ours in roles.items()}
         self._plain_roles = {theirs: ours for theirs, ours in self._roles.items() if ours != "function_call"}
         self._notes = notes
-        self.met_images = False  # saves a second look at every message of every row
+        self.met_media = False  # saves a second look at every message of every row
         self._keys = {"from": "role", "value": "content"}
         self._keys |= {plain_name(columns[ours]): ours for ours in MESSAGE_KEYS if columns.get(ours)}
         nulls = {plain_name(name) for name, theirs in columns.items() if not theirs} - {"role", "content"}
@@ -191,7 +191,7 @@ class MessageReader:
             messages = joined(messages)
         for message in messages:
             if isinstance(content := message.get("content"), list):
-                self.met_images |= any("text" not in part for part in content)
+                self.met_media |= any("text" not in part for part in content)
             elif message["role"] == "assistant" and not has_calls(message) and message.get("train", True):
                 self._notes.check_reply(content)
         return messages

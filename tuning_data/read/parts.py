@@ -1,6 +1,6 @@
 """A message's content as a list of parts: OpenAI's, Anthropic's, Gemini's, Bedrock's and LLaMA-Factory's.
 
-Besides text and images, parts hold reasoning, tool calls and their results, which our messages keep apart.
+Besides text and media, parts hold reasoning, tool calls and their results, which our messages keep apart.
 """
 
 from collections.abc import Mapping
@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuning_data.errors import BadRow, show
+from tuning_data.media import MEDIA
 from tuning_data.read.columns import as_structure, as_text, filled, take, to_json
 from tuning_data.read.notes import PART, Notes
 from tuning_data.read.tools import read_calls
 
 TRAIN_KEYS = ("train", "weight", "loss_weight", "loss", "loss_scale", "training")
+
+_MEDIA_KINDS = tuple(medium.kind for medium in MEDIA)
 
 # A part says what it is by its `type`. Gemini's and Bedrock's have none, and say it by their key.
 _KINDS = {
@@ -21,18 +24,17 @@ _KINDS = {
     **dict.fromkeys(("tool_use", "tool_call", "function_call", "functionCall", "toolUse"), "call"),
     **dict.fromkeys(("tool_result", "function_call_output", "toolResult"), "result"),
     **dict.fromkeys(("function_response", "functionResponse"), "result"),
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **{spelling: kind for kind in _MEDIA_KINDS for spelling in (kind, f"{kind}_url", f"input_{kind}")},
     **dict.fromkeys(("inlineData", "inline_data", "fileData", "file_data"), "file"),
     "redacted_thinking": "sealed",
 }
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64")
 
 
 @dataclass
 class Content:
     """The parts of one message, sorted by kind. Each result is a whole message of the role `tool`."""
 
-    shown: list[dict[str, Any]] = field(default_factory=list)  # text and images
+    shown: list[dict[str, Any]] = field(default_factory=list)  # text and media
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[dict[str, Any]] = field(default_factory=list)
@@ -73,14 +75,14 @@ def read_parts(parts: list[Any], what: str, notes: Notes) -> Content:
             continue  # it has noted what is left
         elif kind == "result":
             content.results.append(_result(part, what, notes))
-        elif kind == "image" or (kind == "file" and str(_media_type(part)).startswith("image/")):
-            content.shown.append(_image(part))
+        elif (medium := str(_media_type(part)).split("/")[0] if kind == "file" else kind) in _MEDIA_KINDS:
+            content.shown.append(_media_part(part, str(medium)))
         elif kind == "sealed":  # reasoning that its provider has encrypted
             content.thoughts.append("")
             part = {spelling: part}
         else:
             name = spelling or _media_type(part) or list(part)
-            raise BadRow(f"{what} has a part of type {show(name)}. Only text and images can be trained on.")
+            raise BadRow(f"{what} has a part of type {show(name)}. Only text and media can be trained on.")
         notes.unread(PART, part)
     return content
 
@@ -99,7 +101,8 @@ def _is_surely_part(item: Any) -> bool:
         return False
     if kind_of(item) == "text":
         return "text" in item or filled(item).keys() == {"type", "value"}
-    return kind_of(item) == "image" and (isinstance(item.get("source"), Mapping) or "image_url" in item)
+    kind = kind_of(item)
+    return kind in _MEDIA_KINDS and (isinstance(item.get("source"), Mapping) or f"{kind}_url" in item)
 
 
 def _unwrap(part: dict[str, Any], what: str) -> None:
@@ -136,17 +139,18 @@ def _block_text(block: dict[str, Any]) -> Any:
     return block["text"] if "text" in block else to_json(block.get("json", block))
 
 
-def _image(part: dict[str, Any]) -> dict[str, Any]:
-    """Without a source, it stands for the next of the row's `images`."""
+def _media_part(part: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Without a source, it stands for the next in the row's column for that medium."""
     part.pop("detail", None)  # how closely an API should look
-    if isinstance(part.get("source"), Mapping):
-        part |= filled(part.pop("source"))
-        part.pop("type", None)
-    media_type = take(part, "media_type", "mimeType", "mime_type")
-    source = take(part, *_IMAGE_KEYS, "value", "fileUri", "file_uri")
+    for wrapper in ("source", f"input_{kind}"):
+        if isinstance(part.get(wrapper), Mapping):
+            part |= filled(part.pop(wrapper))
+            part.pop("type", None)
+    media_type = take(part, "media_type", "mimeType", "mime_type", "format")
+    source = take(part, kind, f"{kind}_url", "url", "path", "base64", "value", "fileUri", "file_uri")
     if source is None and "data" in part:
         source = f"data:{media_type};base64,{part.pop('data')}"
-    return filled({"type": "image", "image": source})
+    return {"type": kind} | ({} if source is None else {kind: source})
 
 
 def _media_type(part: dict[str, Any]) -> Any:

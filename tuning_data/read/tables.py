@@ -88,6 +88,8 @@ def arrow_parts(file: File, config: DatasetConfig) -> list[Part]:
 def object_parts(rows: Any, source: str) -> list[Part]:
     """The parts of a `datasets.Dataset`, a `datasets.IterableDataset` or a list."""
     if not hasattr(rows, "__len__"):
+        if re.search(r"\b(Audio|Video)\(", repr(getattr(rows, "features", None))):
+            rows = rows.decode(False)  # we take the files as they are, and it would need torchcodec
         return [Part(source, partial(_read_objects, rows, source, 0, None))]
     read = _read_objects if isinstance(rows, list) else _read_dataset
     starts = range(0, len(rows), _PART_ROWS)

@@ -52,6 +52,9 @@ class RowFlag:
     REPLIES_MERGED = 256  # of its rows for each reply, some became one
     HAS_SIBLINGS = 512  # handlers made it, and others, of one row of the source
     QUOTES_A_BENCHMARK = 1024
+    HAS_IMAGES = 2048
+    HAS_AUDIO = 4096
+    HAS_VIDEO = 8192
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from tuning_data.store.disk import CHECKSUM_BYTES, map_file, with_checksum, with
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 9
+CACHE_VERSION = 10
 
 SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"

@@ -6,12 +6,14 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from tuning_data.store.arrow_rows import write_rows
-from tuning_data.store.rows import Rows
+from tuning_data.store.rows import IMAGE_FILES, Rows
 
 WRITERS = 4
 
@@ -44,11 +46,19 @@ def write_splits(folder: Path, splits: dict[str, Rows]) -> None:
         _write_split(folder / name, rows)
 
 
+def features_of(schema: pa.Schema, image: Any = None) -> Any:
+    """`image` makes the feature of one image, in place of `datasets.Image`."""
+    from datasets import Features, Image, List
+
+    images = {field.name: List((image or Image)(mode="RGB")) for field in schema if field.type == IMAGE_FILES}
+    return Features(Features.from_arrow_schema(schema) | images)
+
+
 def _write_split(folder: Path, rows: Rows) -> None:
-    from datasets import DatasetInfo, Features
+    from datasets import DatasetInfo
 
     folder.mkdir()
-    features, size = Features.from_arrow_schema(rows.schema), 4 * len(rows.schema) * int(rows.lengths.sum())
+    features, size = features_of(rows.schema), 4 * len(rows.schema) * int(rows.lengths.sum())
     count = min(max(-(-size // _FILE_BYTES), 1), len(rows.lengths))
     files = [folder / f"data-{number:05}-of-{count:05}.arrow" for number in range(count)]
     parts, schema = np.array_split(np.arange(len(rows.lengths)), count), features.arrow_schema

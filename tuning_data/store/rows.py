@@ -13,6 +13,7 @@ from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged
 
 INTEGERS = pa.list_(pa.int32())
+IMAGE_FILES = pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()}))  # as `datasets` stores a list of images
 
 # A batch of Arrow data should suit the processor's cache, and must suit Arrow's 32-bit offsets.
 _BATCH_TOKENS = 1 << 18
@@ -67,6 +68,11 @@ def _each_in_a_list(values: np.ndarray, rows: np.ndarray) -> pa.ListArray:
 
 def list_array(values: np.ndarray, offsets: np.ndarray) -> pa.ListArray:
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values.astype(np.int32, copy=False))
+
+
+def joined_lists(column: pa.ListArray, edges: np.ndarray) -> pa.ListArray:
+    """The lists between each two edges, as one."""
+    return pa.ListArray.from_arrays(pa.array(column.offsets.to_numpy()[edges], pa.int32()), column.values)
 
 
 def ragged_view(column: pa.ListArray) -> Ragged:

@@ -53,11 +53,12 @@ class TokenStore:
         self.sequences_per_example = sequences_per_example
         self._start_opening()
         lengths, spans = [], []
-        self.has_extras = False
+        self.has_extras, self.row_flags = False, 0  # the flags that any row has
         for shard in self.scan(range(len(shards))):
             lengths.append(shard.tokens.ids.lengths.astype(np.int32))
             spans.append(Ragged(shard.tokens.spans.values.copy(), shard.tokens.spans.offsets.copy()))
             self.has_extras |= bool(shard.example_extras.offsets[-1] > shard.example_extras.offsets[0])
+            self.row_flags |= int(np.bitwise_or.reduce(shard.row_flags))
         self.lengths = np.concatenate(lengths)
         self.spans = Ragged.concatenate(spans)
         self.first_sequences = offsets_of([len(part) for part in lengths])

@@ -59,28 +59,6 @@ class CausalRows(PlannedRows):
         return columns
 
 
-class ImageRows(CausalRows):
-    """Also `images`: references to those that remain after a row is cut."""
-
-    def __init__(self, store: TokenStore, plan: Plan) -> None:
-        super().__init__(store, plan, None, packed=False, isolated=True)
-        self.schema = self.schema.append(pa.field("images", pa.list_(pa.large_string())))
-
-    def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-        plan, images = self._plan.take(rows), []
-        for extras, sequence, stop in zip(self._store.extras(plan.sequences), plan.sequences, plan.stops):
-            spans = self._store.spans[sequence]
-            replies = np.inf if stop == self._store.lengths[sequence] else (spans[:, 0] < stop).sum()
-            images.append(
-                [
-                    image
-                    for image, before in zip(extras.get("images", ()), extras.get("replies_before", ()))
-                    if before < replies
-                ]
-            )
-        return super().take(rows, names) | {"images": pa.array(images, pa.list_(pa.large_string()))}
-
-
 class PairRows(PlannedRows):
     """A column for each of an example's two sequences, and `margin` where any pair has one."""
 

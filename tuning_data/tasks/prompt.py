@@ -16,7 +16,8 @@ class PromptEncoder(ReplyEncoder):
     """The sequence is the prompt as the model will be given it, through the generation prompt."""
 
     def identity(self, record: Record) -> Any:
-        return record["prompt"]  # its other columns do not make it another prompt
+        """Its other columns do not make it another prompt, but its images do."""
+        return [record["prompt"], record["images"]] if self.reads_files and "images" in record else record["prompt"]
 
     def encode(self, record: Record) -> Examples:
         if not record["prompt"]:
@@ -33,6 +34,7 @@ class PromptEncoder(ReplyEncoder):
             examples.sequences.append(Text(record["prompt"], opened=True))
             return examples
         row = self.chats.render_whole(record["prompt"], record, [], prompt=True)
+        self._expand_media(row, record, examples)
         row.spans = [0, len(row.text)]
         examples.sequences.append(self._sequence(row, examples))
         return self._refusing_control_tokens(examples)

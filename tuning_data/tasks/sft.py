@@ -11,19 +11,18 @@ from tuning_data.encode.chat.quirks import past_reasoning
 from tuning_data.encode.chat.splitting import Excerpt, Splitter
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.formatted_text import from_markers, from_segments
-from tuning_data.encode.images import expand_images
 from tuning_data.encode.pretokenized import documents
-from tuning_data.errors import BadRow, ConfigError
+from tuning_data.errors import BadRow
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import Packing
 from tuning_data.read.formats import RecordReader
-from tuning_data.read.images import images_of, is_path
+from tuning_data.read.media import media_of
 from tuning_data.read.messages import Message
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
 from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import TokenStore
-from tuning_data.tasks.columns import ImageRows
+from tuning_data.tasks.media_columns import MediaRows
 from tuning_data.tasks.pt import DocumentEncoder, Pretraining
 
 _REPLY_TOO_LONG = "replies not trained, since each is longer than `max_length` with the least history; raise that"
@@ -57,9 +56,6 @@ class SupervisedEncoder(DocumentEncoder):
             pairs = zip(text.spans[::2], text.spans[1::2])
             text.spans = [edge for start, stop in pairs for edge in (past_reasoning(text.text, start, stop), stop)]
         return Examples([text])
-
-    def files_of(self, record: Record) -> Sequence[str]:
-        return list(filter(is_path, record["images"])) if "images" in record else ()
 
     @cached_property
     def _split_length(self) -> int | None:
@@ -108,11 +104,8 @@ class SupervisedEncoder(DocumentEncoder):
 
     def _add(self, rows: list[Rendered], record: Record, examples: Examples) -> None:
         for row in rows:
-            if "images" in record:
-                served = expand_images(
-                    self._processor, row, record["images"], lambda text: len(self._reference.ids([text])[0])
-                )
-                examples.extras = [*examples.extras, served]
+            if served := self._expand_media(row, record, examples):
+                examples.extras = [*_padded_extras(examples), served]
             examples.sequences.append(self._sequence(row, examples))
 
     def _add_split(
@@ -122,10 +115,9 @@ class SupervisedEncoder(DocumentEncoder):
 
         def examples_of(excerpt: Excerpt) -> Examples:
             own, following = Examples([]), messages[excerpt.messages[-1] + 1 :][:1]
-            images = {"images": images_of(excerpt.messages, messages, record["images"])} if "images" in record else {}
             trained = [bisect_left(excerpt.messages, index) for index in excerpt.trained]
             rows = self._rows([messages[index] for index in excerpt.messages], record, trained, Examples([]), following)
-            self._add(rows, record | images, own)
+            self._add(rows, record | media_of(excerpt.messages, messages, record), own)
             return own
 
         parts = [Examples([])]
@@ -138,8 +130,9 @@ class SupervisedEncoder(DocumentEncoder):
             examples.notes = [*examples.notes, *[_REPLY_TOO_LONG] * too_long]
             examples.flags |= RowFlag.SPLIT
         for part in parts:
+            if part.extras:
+                examples.extras = [*_padded_extras(examples), *part.extras]
             examples.sequences += part.sequences
-            examples.extras = [*examples.extras, *part.extras]
             examples.flags |= part.flags
 
     def _longest(self, examples: Examples) -> int:
@@ -156,8 +149,13 @@ class SupervisedEncoder(DocumentEncoder):
         row.spans = [edge for pair in zip([0, *stops], stops) for edge in pair]
 
 
+def _padded_extras(examples: Examples) -> list[Record]:
+    """One for each sequence so far. Those without media serve nothing."""
+    return [*examples.extras, *[{}] * (len(examples.sequences) - len(examples.extras))]
+
+
 class SupervisedTuning(Pretraining):
-    """Rows are as in stage pt, with `images` too if any row has some. A conversation is never split between packs."""
+    """Rows are as in stage pt, with a column for each medium that any has. A conversation is never split."""
 
     records = RecordReader.supervised
     encoder = SupervisedEncoder
@@ -169,40 +167,22 @@ class SupervisedTuning(Pretraining):
         return "best_fit" if self.config.packs else None
 
     def rows(self, store: TokenStore, plan: Plan) -> Rows:
-        if not store.has_extras:
-            return super().rows(store, plan)
-        if self.why_no_images:  # they came from the cache, and not past the reader
-            raise ConfigError(self.why_no_images)
-        return ImageRows(store, plan)
+        rows, media = super().rows(store, plan), self.media_in(store)
+        return MediaRows(rows, store, plan, media) if media else rows
 
     @property
     def collator(self) -> str:
-        return "VisionCollator" if self._serves_images else super().collator
+        if not self._serves_media:
+            return super().collator
+        return "PackedMediaCollator" if self.packing else "MediaCollator"
 
     def collator_options(self, pad_token_id: int) -> dict[str, Any]:
-        images = {"processor": self.processor, "media_dir": self.config.media_dir} if self._serves_images else {}
-        return {"pad_token_id": pad_token_id, **images}
-
-    def check(self) -> None:
-        if self.why_no_images and any(entry.columns.get("images") for entry in self.config.datasets):
-            raise ConfigError(self.why_no_images)
+        media = {"processor": self.processor, "media_dir": self.config.media_dir} if self._serves_media else {}
+        return {"pad_token_id": pad_token_id, **media}
 
     @property
-    def why_no_images(self) -> str | None:
-        if self.config.share_prefixes:
-            return (
-                "Rows with images cannot share prefixes, as all images have the same tokens. Remove `share_prefixes`."
-            )
-        if not (self.packing or self.config.batch_tokens):
-            return None
-        return (
-            "Rows with images cannot be packed: a model places each image by its row, and some let image tokens "
-            "attend both ways. Remove `packing` and `batch_tokens`."
-        )
-
-    @property
-    def _serves_images(self) -> bool:
-        return self.processor is not None and not self.why_no_images
+    def _serves_media(self) -> bool:
+        return self.processor is not None and not self.config.share_prefixes
 
 
 TASK = SupervisedTuning

@@ -1,6 +1,7 @@
 """The one route from rows to tokens. The cache, streams, Ray and the `megatron` command all call `ShardEncoder`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
@@ -10,11 +11,10 @@ import numpy as np
 import xxhash
 
 from tuning_data.config.dataset import BY_ROW
-from tuning_data.encode.chat.renderer import RendererDisagrees
 from tuning_data.encode.examples import Examples, RecordEncoder
 from tuning_data.encode.tokenizer.sentencepiece_model import SentencePieceEncoder
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
-from tuning_data.errors import BadRow, Dropped
+from tuning_data.errors import BadRow, Dropped, FastPathLost
 from tuning_data.plan.select import KeyFilter
 from tuning_data.read.bad_rows import rejected_entry
 from tuning_data.read.benchmarks import Benchmarks
@@ -63,10 +63,9 @@ class ShardEncoder:
         for shard, own in zip_longest(shards, rows):
             raw_rows += shard.rows[own.start : own.stop : own.step] if own else shard.rows
             codecs += [shard.codec] * (len(raw_rows) - len(codecs))
-        try:
-            return self._encode(raw_rows, codecs, wanted)
-        except RendererDisagrees:
-            return self._encode(raw_rows, codecs, wanted)
+        while True:
+            with suppress(FastPathLost):  # each is lost only once
+                return self._encode(raw_rows, codecs, wanted)
 
     def _encode(self, raw_rows: list[tuple[int, Any]], codecs: list[Codec], wanted: KeyFilter | None) -> EncodedShard:
         draft = _ShardDraft(self.examples, wanted, self.benchmarks)
@@ -97,8 +96,12 @@ class _ShardDraft:
     def add(self, raw_rows: list[Any], codecs: list[Codec], read: RowReader) -> None:
         """The rows that are made of one source row are a group, which has the first one's key."""
         identity, wanted, benchmarks, row = self._encoder.identity, self._wanted, self._benchmarks, 0
-        for source, raw in enumerate(raw_rows):
-            made, family, first = read.outcomes(codecs[source], raw), 0, row
+        outcomes: Iterable[Sequence[Any]] = map(read.outcomes, codecs, raw_rows)
+        if self._encoder.reads_files and not wanted:
+            outcomes = list(outcomes)
+            self._look_ahead([each.record for made in outcomes for each in made if isinstance(each, ReadRow)])
+        for source, (raw, made) in enumerate(zip(raw_rows, outcomes)):
+            family, first = 0, row
             if has_siblings := len(made) > 1:
                 self._family_sizes[source] = len(made)
             for outcome in made:
@@ -127,11 +130,21 @@ class _ShardDraft:
                 self._counts.append(count)
                 row += 1
 
+    def _look_ahead(self, records: list[Record]) -> None:
+        for record in records:
+            self._stamped_files(record)
+        self._encoder.look_ahead(records)
+
+    def _stamped_files(self, record: Record) -> Sequence[str]:
+        """Before they are read; and also those of a bad row, which a new file may mend."""
+        for path in (files := self._encoder.files_of(record)):
+            if path not in self._stamps:
+                self._stamps[path] = Stamp.if_there(path)
+        return files
+
     def _add_examples(self, row: int, read: ReadRow) -> Examples:
         encoder, stamps = self._encoder, self._stamps
-        for path in (files := encoder.files_of(read.record)):  # also of a bad row, which a new file may mend
-            if path not in stamps:
-                stamps[path] = Stamp.if_there(path)
+        files = self._stamped_files(read.record) if encoder.reads_files else ()
         try:
             examples = encoder.encode(read.record)
         except BadRow as error:

@@ -1,6 +1,7 @@
 """What a kind of training consists of. Code outside this package asks the task, and never which stage it is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from importlib import import_module
 from typing import Any, ClassVar
@@ -9,11 +10,15 @@ from tuning_data.config import DataConfig, DatasetConfig
 from tuning_data.config.stages import STAGES, TASKS, task_for
 from tuning_data.encode.dataset_encoder import DatasetEncoder
 from tuning_data.encode.tokenizer.texts import TextEncoder
+from tuning_data.errors import ConfigError
+from tuning_data.media import MEDIA, Medium
+from tuning_data.media.processor import MediaProcessor
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import CommonPrefixes, CutRule, Packing, RowPlanner
-from tuning_data.read.formats import ImageSupport, RecordKind, RecordReader
+from tuning_data.read.formats import RecordKind, RecordReader
 from tuning_data.read.groups import Grouping
 from tuning_data.read.handlers import Handler
+from tuning_data.read.media import MediaSupport
 from tuning_data.read.rows import RowReader
 from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import TokenStore
@@ -55,6 +60,7 @@ class Task(ABC):
     def __init__(self, name: str, config: DataConfig, tokenizer: Any, processor: Any) -> None:
         self.name, self.support = name, TASKS[name]
         self.config, self.tokenizer, self.processor = config, tokenizer, processor
+        self.refused_by_model: dict[Medium, str] = {}  # `adapters/media_check.py` finds these
 
     @property
     def serves_text(self) -> bool:
@@ -70,13 +76,36 @@ class Task(ABC):
         """The ids of a fixed target, where the tokenizer encodes this task's targets unlike other texts."""
         return []
 
-    def check(self) -> None:  # noqa: B027 - it is optional
+    def check(self) -> None:
         """Refuse what the table of options cannot know of. No data has been read yet."""
+        self.refuse_media(self.named_media)
+
+    @cached_property
+    def taken_media(self) -> list[Medium]:
+        """Those that both its trainers and the processor take."""
+        return [each for each in MediaProcessor(self.processor).placeholders if each.column in self.support.media]
 
     @property
-    def why_no_images(self) -> str | None:
-        """Set where an option rules images out. Only the data tells if it has any, so the first is refused."""
-        return None
+    def named_media(self) -> list[Medium]:
+        """Those that the recipe says its rows have. Of any others, only the rows tell."""
+        return [each for each in MEDIA if any(entry.columns.get(each.column) for entry in self.config.datasets)]
+
+    @property
+    def media_refusals(self) -> dict[Medium, str]:
+        """Why the options or the model rule a medium out. The first row that has it is refused."""
+        if not self.config.share_prefixes:
+            return self.refused_by_model
+        reason = "Rows with {} cannot share prefixes, as different ones have the same tokens. Remove `share_prefixes`."
+        return {each: reason.format(each.plural) for each in MEDIA if each.column in self.support.media}
+
+    def refuse_media(self, present: Iterable[Medium]) -> None:
+        if reason := next(filter(None, map(self.media_refusals.get, present)), None):
+            raise ConfigError(reason)
+
+    def media_in(self, store: TokenStore) -> list[Medium]:
+        """Rows that came from the cache have not been past the reader, so they are refused here."""
+        self.refuse_media(present := [medium for medium in MEDIA if store.row_flags & medium.flag])
+        return present
 
     def warnings(self) -> list[str]:
         """About options that have less effect than they seem to."""
@@ -104,8 +133,9 @@ class Task(ABC):
         entry = entry.model_copy(update={"path": entry.paths, "handlers": []})  # rows and code stay behind
         kinds = {stage: task_class(task_for(stage, encoder_decoder=False)).records for stage in STAGES}
         kinds[self.config.stage] = type(self).records
-        images = ImageSupport(self.processor is not None, self.why_no_images)
-        records = RecordReader(entry, self.config.stage, kinds, handlers, images, grouping.columns if grouping else ())
+        taken = None if self.processor is None else list(MediaProcessor(self.processor).placeholders)
+        media = MediaSupport(self.support, taken, self.media_refusals)
+        records = RecordReader(entry, self.config.stage, kinds, handlers, media, grouping.columns if grouping else ())
         reader = RowReader(handlers, texts.reference.tokenizer, records.record_of, grouping)
         return ShardEncoder(reader, self.encoder(texts, template, entry, self.processor), texts)
 
@@ -117,7 +147,7 @@ class TextTask(Task):
     teaches_replies = True
 
     def rows(self, store: TokenStore, plan: Plan) -> Rows:
-        return TextRows(store, plan)
+        return TextRows(store, plan, has_images=bool(self.media_in(store)))
 
 
 def task_class(name: str) -> type[Task]:

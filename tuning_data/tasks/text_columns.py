@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from tuning_data.errors import DataError
+from tuning_data.media.references import bytes_in, paths_in
 from tuning_data.plan.pieces import Plan
+from tuning_data.store.rows import IMAGE_FILES
 from tuning_data.store.token_store import TokenStore
 from tuning_data.tasks.columns import PlannedRows
 
@@ -24,7 +26,7 @@ class TextRows(PlannedRows):
     A column has an Arrow type where all its values fit one exactly. Any other is JSON text.
     """
 
-    def __init__(self, store: TokenStore, plan: Plan) -> None:
+    def __init__(self, store: TokenStore, plan: Plan, *, has_images: bool) -> None:
         super().__init__(store, plan)
         self._examples = plan.sequences[plan.offsets[:-1]] // store.sequences_per_example
         types: dict[str, set[pa.DataType]] = {}
@@ -38,7 +40,8 @@ class TextRows(PlannedRows):
                 "Some prompts are text and others are conversations, and this stage's trainer takes one kind. "
                 "Set `format: alpaca` on the text datasets to make conversations of them."
             )
-        self.schema = pa.schema({name: _common(own) for name, own in types.items()})
+        images = {"images": IMAGE_FILES} if has_images else {}
+        self.schema = pa.schema({name: _common(own) for name, own in types.items()} | images)
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         records, columns = list(self._store.extras(self._examples[rows])), {}
@@ -46,8 +49,14 @@ class TextRows(PlannedRows):
             values = [record.get(field.name, _EMPTY.get(field.name)) for record in records]
             if field.type == _JSON:
                 values = [None if value is None else json.dumps(value) for value in values]
+            elif field.type == IMAGE_FILES:
+                values = [list(map(_as_file, references or ())) for references in values]
             columns[field.name] = pa.array(values, field.type)
         return columns
+
+
+def _as_file(reference: str) -> dict[str, Any]:
+    return {"path": reference} if paths_in(reference) else {"bytes": bytes_in(reference)}
 
 
 def _type_of(value: Any) -> pa.DataType:

@@ -10,12 +10,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from tuning_data.media import MEDIA_COLUMNS
 from tuning_data.plan.batch import token_batches
 from tuning_data.plan.seeds import generator
 from tuning_data.ranks import is_main_process
 from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged, offsets_of, ranges
-from tuning_data.store.rows import Rows, list_array, ragged_view, with_seq_lengths
+from tuning_data.store.rows import Rows, joined_lists, list_array, ragged_view, with_seq_lengths
+from tuning_data.tasks.media_columns import COUNTS, media_of_documents, with_media_counts
 
 logger = logging.getLogger(__name__)
 
@@ -53,21 +55,29 @@ class _DocumentRows:
 
     def __init__(self, packs: Rows) -> None:
         self._packs = packs
-        self.schema = pa.schema(field for field in packs.schema if field.name != "seq_lengths")
+        self.schema = pa.schema(field for field in packs.schema if field.name not in ("seq_lengths", COUNTS.name))
         parts = np.array_split(np.arange(len(packs.lengths)), -(-len(packs.lengths) // _PACKS_AT_ONCE))
         documents = Ragged.concatenate(
             [ragged_view(packs.take(part, ["seq_lengths"])["seq_lengths"]) for part in parts]
         )
-        self.lengths, self._pack_of = documents.values, documents.owners
+        self.lengths, self._pack_of, self._first_documents = documents.values, documents.owners, documents.offsets
         edges = offsets_of(self.lengths)
         self._starts = edges[:-1] - edges[documents.offsets[self._pack_of]]  # within their packs
         self.phase_sizes = np.diff(documents.offsets[offsets_of(packs.phase_sizes)]).tolist()
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         packs, starts = self._locate(rows)
-        columns, lengths = self._packs.take(packs, names), self.lengths[rows]
+        of_media = [name for name in names if name in MEDIA_COLUMNS]
+        columns, lengths = self._packs.take(packs, [*names, *[COUNTS.name] * bool(of_media)]), self.lengths[rows]
         tokens = ranges(starts, lengths)
-        return {name: list_array(ragged_view(columns[name]).values[tokens], offsets_of(lengths)) for name in names}
+        places = offsets_of(np.diff(self._first_documents)[packs])[np.searchsorted(packs, self._pack_of[rows])]
+        documents = places + rows - self._first_documents[self._pack_of[rows]]  # among those of these packs
+        return {
+            name: media_of_documents(columns, name, documents)
+            if name in of_media
+            else list_array(ragged_view(columns[name]).values[tokens], offsets_of(lengths))
+            for name in names
+        }
 
     def origins(self, rows: np.ndarray) -> Origins | None:
         packs, starts = self._locate(rows)
@@ -89,15 +99,14 @@ class _BatchRows:
     """Groups of rows, each as one packed row."""
 
     def __init__(self, rows: Rows, groups: Ragged, phase_sizes: Sequence[int]) -> None:
-        self._rows, self._groups, self.phase_sizes = with_seq_lengths(rows), groups, phase_sizes
+        self._rows, self._groups, self.phase_sizes = with_media_counts(with_seq_lengths(rows)), groups, phase_sizes
         self.schema = self._rows.schema
         self.lengths = np.add.reduceat(rows.lengths[groups.values], groups.offsets[:-1])
 
     def take(self, rows: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
         groups = self._groups.take(rows)
         columns = self._rows.take(groups.values, names)
-        parts = {name: ragged_view(columns[name]) for name in names}
-        return {name: list_array(part.values, part.offsets[groups.offsets]) for name, part in parts.items()}
+        return {name: joined_lists(columns[name], groups.offsets) for name in names}
 
     def origins(self, rows: np.ndarray) -> Origins | None:
         groups = self._groups.take(rows)

@@ -68,6 +68,7 @@ class Denoising(Task):
         }
 
     def check(self) -> None:
+        super().check()
         training, evaluation = self.config.resolved()
         if any(entry.max_length != self.config.max_length for entry in training + evaluation):
             raise ConfigError("Stage ul2 takes one `max_length`, the encoder's. Remove it from the datasets.")

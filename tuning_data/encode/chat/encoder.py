@@ -1,7 +1,7 @@
 """A conversation to its text and trained spans, by the model's own template. `__init__.py` has an example."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -46,10 +46,10 @@ class ChatEncoder:
         reference: ReferenceTokenizer,
         template: str | dict[str, str],
         config: DatasetConfig,
-        image_token: str = "",
+        placeholders: Mapping[str, str] | None = None,
     ) -> None:
         self.renderer = Renderer(reference.tokenizer, template, config.chat_template_kwargs)
-        self.quirks = TemplateQuirks(self.renderer, image_token)
+        self.quirks = TemplateQuirks(self.renderer, placeholders or {})
         self.turns = Turns(self.renderer, self.quirks, reference.added_tokens, reference.tokenizer.eos_token)
         self._finder = ReplyFinder(self.renderer, self.quirks, self.turns, answers_only=config.reasoning == "context")
         self.other_keys = OtherKeys(self.renderer, self.quirks)

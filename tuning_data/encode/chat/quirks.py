@@ -1,6 +1,7 @@
 """The form in which a template wants content, reasoning and tool calls, found by trying each."""
 
 import re
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
@@ -46,16 +47,19 @@ class TemplateQuirks:
     tags.
     """
 
-    def __init__(self, renderer: Renderer, image_token: str = "") -> None:
-        self._image_token = image_token
+    def __init__(self, renderer: Renderer, placeholders: Mapping[str, str]) -> None:
+        """`placeholders` has the token for each kind of media that the processor takes."""
+        self._placeholders = placeholders
+        self._media_parts = {kind: {"type": kind} for kind in placeholders}
         self._renderer = renderer
         self._needs_parts: set[str] = set()
-        self._reads_parts = True
+        self.reads_parts = True
         self._arguments_as_text = self._needs_content = self._needs_ids = False
         self._reasoning_inline = False
         self._lifts_reasoning = {True: False, False: False}  # by whether the block has its opening tag
         self._roles: dict[str, str] = {}
         self._learn_content()
+        self._learn_media()
         self._learn_roles()
         self._learn_tool_calls()
         self._learn_reasoning()
@@ -114,7 +118,9 @@ class TemplateQuirks:
     def _content(self, content: Any, role: str) -> Any:
         if isinstance(content, str):
             return [{"type": "text", "text": content}] if role in self._needs_parts else content
-        return content if self._reads_parts else "".join(part.get("text", self._image_token) for part in content)
+        if self.reads_parts:
+            return [part if "text" in part else self._media_parts[part["type"]] for part in content]
+        return "".join(part["text"] if "text" in part else self._placeholders[part["type"]] for part in content)
 
     def chat(self, *messages: Message, tools: list[dict[str, Any]] | None = None) -> Chat:
         return Chat(self.adapt(list(messages)), tools, self._renderer.kwargs)
@@ -137,7 +143,13 @@ class TemplateQuirks:
                     self._needs_parts.add(role)
         parts = [{"type": "text", "text": "Zp1"}, {"type": "text", "text": "Zp2"}]
         texts = self._text(say("user", parts), reply), self._text(user, say("assistant", parts))
-        self._reads_parts = "user" in self._needs_parts or all(_shows(text, "Zp1", "Zp2") for text in texts)
+        self.reads_parts = "user" in self._needs_parts or all(_shows(text, "Zp1", "Zp2") for text in texts)
+
+    def _learn_media(self) -> None:
+        """Some templates know a part by the key that names its file, and not by its `type`."""
+        for kind, placeholder in self._placeholders.items():
+            if placeholder not in self._text(say("user", [{"type": kind}]), say("assistant", "Za1")):
+                self._media_parts[kind] = {"type": kind, kind: kind}
 
     def _learn_roles(self) -> None:
         """Most templates print whatever role they are given, so only one that they spell is one that they know."""

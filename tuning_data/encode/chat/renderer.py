@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import minijinja
 import msgspec
 
-from tuning_data.errors import BadRow, ConfigError, show
+from tuning_data.errors import BadRow, ConfigError, FastPathLost, show
 from tuning_data.read.messages import Message
 
 # Arguments of `apply_chat_template` itself, which a row must not set.
@@ -115,7 +115,7 @@ class Renderer:
         if text != self.reference(chat, prompt):
             self._fast_for = dict.fromkeys(self._fast_for, False)
             self.has_disagreed = True
-            raise RendererDisagrees
+            raise FastPathLost
 
     def _fast(self, chat: Chat, prompt: bool) -> str:
         try:
@@ -141,10 +141,6 @@ class Renderer:
             lstrip_blocks=True,
             debug=False,
         )
-
-
-class RendererDisagrees(Exception):
-    """The fast paths are now off, and whatever they rendered for this shard is to be done again."""
 
 
 def _raise(message: str) -> NoReturn:

@@ -38,7 +38,7 @@ class Slot(NamedTuple):
 
 class MessageShape(NamedTuple):
     role: str
-    content: str | tuple[str | None, ...] | None  # None in place of a part is an image
+    content: str | tuple[tuple[str, str], ...] | None  # of a list of parts, the type and outline of each
     reasoning: str
     calls: tuple[tuple[bool, str], ...]  # whether it has an id, and its outline
     answers_call: bool
@@ -75,7 +75,7 @@ class Outliner:
         role, content = message["role"], message.get("content")
         calls = tuple(("id" in call, self._nested(call["function"])) for call in message.get("tool_calls", ()))
         if isinstance(content, list):
-            content = tuple(self._text(part["text"]) if "text" in part else None for part in content)
+            content = tuple((part.get("type", "text"), self._text(part.get("text", ""))) for part in content)
         elif content is not None:
             content = self._text(content)
             if role == "assistant" and not has_calls(message) and _TEXT not in content:
@@ -166,8 +166,8 @@ class Skeleton:
             )
         elif shape.content is not None:
             message["content"] = [
-                {"type": "image"} if part is None else {"type": "text", "text": self._fill(part, index, "content")}
-                for part in shape.content
+                {"type": kind, "text": self._fill(outline, index, "content")} if kind == "text" else {"type": kind}
+                for kind, outline in shape.content
             ]
         for key, outline in shape.texts:
             message[key] = self._fill(outline, index, "tool call" if key == CALLS_AS_TEXT else "other")

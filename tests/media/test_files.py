@@ -1,0 +1,149 @@
+"""Files that are missing, damaged or changed; and the fast path that goes by their sizes."""
+
+import copy
+import http.server
+import os
+import random
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import transformers
+from PIL import Image
+
+from tests.media import files
+from tests.media.families import family
+from tests.media.rows import assert_same_tensors, own_output
+from tests.samples import chat, write_jsonl
+from tuning_data import ConfigError, DataError
+from tuning_data.media import IMAGES, tracks
+
+FAMILY = {"image": "qwen3_vl", "video": "qwen3_vl", "audio": "qwen2_audio"}
+WHOLE = {
+    "a.png": ("image", files.image),
+    "a.jpg": ("image", lambda name: files.image(name, 200, 200)),
+    "a.webp": ("image", files.image),
+    "a.wav": ("audio", lambda name: files.wav(name, files.tone(2, 16_000))),
+    "a.mp3": ("audio", lambda name: files.encoded_sound(name, "mp3", files.tone(2, 48_000))),
+    "a.flac": ("audio", lambda name: files.encoded_sound(name, "flac", files.tone(2, 48_000))),
+    "a.mp4": ("video", lambda name: files.video(name, movflags="faststart")),
+    "a.mkv": ("video", files.video),
+}
+
+
+def row_with(kind, path):
+    return chat(f"<{kind}>", "b") | {f"{kind}s": [path]}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_missing_empty_or_damaged_file_is_a_bad_row(of, name):
+    kind, write = WHOLE[name]
+    content = Path(write(name)).read_bytes()
+    for fault, bad in {"empty": b"", "cut": content[: len(content) // 2], "text": b"Not found\n" * 9}.items():
+        Path(f"{fault}_{name}").write_bytes(bad)
+    Path(f"folder_{name}").mkdir()
+    paths = [name, *(f"{fault}_{name}" for fault in ("missing", "empty", "cut", "text", "folder"))]
+    source = write_jsonl("a.jsonl", [*(row_with(kind, path) for path in paths), row_with(kind, name)])
+    report = of(FAMILY[kind], source, on_bad_row="skip").report.datasets["a"]
+    assert report.rows_kept == 2
+    for line, (path, message) in enumerate(zip(paths[1:], report.bad_rows, strict=True), 2):
+        assert f"a.jsonl:{line}: the {kind} {path} cannot be read" in message
+
+
+def test_a_huge_image_is_refused_by_its_header(of):
+    Path("a.pbm").write_bytes(b"P4 20000 20000\n\0")
+    with pytest.raises(DataError, match="a.pbm has over 178,956,970 pixels"):
+        of("llava", [row_with("image", "a.pbm")]).prepare()
+
+
+def test_a_length_that_no_header_states_is_limited_too(of, monkeypatch):
+    monkeypatch.setattr(tracks, "MAX_SECONDS", 1)
+    with pytest.raises(DataError, match="is longer than"):
+        of("qwen3_vl", [row_with("video", files.video("a.mkv", live="1"))]).prepare()
+
+
+def test_files_neither_run_code_nor_fetch_anything(of):
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a.ts"
+        Path("a.m3u8").write_text(f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{url}\n#EXT-X-ENDLIST\n")
+        Path("a.ffconcat").write_text(f"ffconcat version 1.0\nfile {files.video('a.mp4')}\n")
+        rows = [row_with("video", path) for path in ("a.mp4", url, "a.m3u8", "a.ffconcat")]
+        report = of("qwen3_vl", [*rows, row_with("image", files.image("a.eps"))], on_bad_row="skip").report
+        server.shutdown()
+    assert report.datasets["rows"].rows_kept == 1 and not asked
+    assert "PostScript is a program" in report.datasets["rows"].bad_rows[-1]
+
+
+def test_without_pyav_the_extra_is_named(of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ConfigError, match="the extra `media`"):
+        of("qwen2_audio", [row_with("audio", "a.wav")]).prepare()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
+@pytest.mark.parametrize("orientation", [1, 3, 6])
+def test_an_images_size_is_that_of_the_upright_image(suffix, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    path = files.image(f"a.{suffix}", 64, 63, exif=exif)
+    assert IMAGES.measure(path, None) == IMAGES.load(path, None).size == ((63, 64) if orientation == 6 else (64, 63))
+
+
+@pytest.mark.parametrize("name", ["idefics3", "llava_next", "qwen2_vl"])
+def test_sizes_alone_give_the_processors_ids(of, monkeypatch, name):
+    rng, processor, loads = random.Random(0), family(name).processor, []
+    sizes = [(rng.randint(8, 70), rng.randint(8, 70)) for _ in range(12)] * 2
+    rows = [row_with("image", files.image(f"{at}.png", *size, seed=at)) for at, size in enumerate(sizes)]
+    load = type(IMAGES).load
+    monkeypatch.setattr(type(IMAGES), "load", lambda *arguments: loads.append(1) or load(*arguments))
+    served = of(name, rows).train_dataset["input_ids"]
+    assert list(served) == [own_output(processor, row)["input_ids"][0].tolist() for row in rows]
+    assert len(loads) == 4
+
+
+class GoesByBrightness(transformers.LlavaProcessor):
+    def replace_image_token(self, image_inputs, image_idx, **options):
+        return self.image_token * (2 + int(image_inputs["pixel_values"][image_idx].mean() > 0))
+
+
+def test_a_processor_that_goes_by_content_is_run_on_every_row(of, caplog):
+    base = family("llava").processor
+    processor = GoesByBrightness(base.image_processor, base.tokenizer, 8, chat_template=base.chat_template)
+    for shade in ("white", "black"):
+        Image.new("RGB", (20, 20), shade).save(f"{shade}.png")
+    rows = [row_with("image", f"{shade}.png") for shade in ("white", "black") * 5]
+    data = of(processor, rows)
+    for row, served in zip(rows, data.train_dataset, strict=True):
+        assert_same_tensors(data.collator([served]), own_output(processor, row))
+    assert caplog.text.count("goes by more than sizes") == 1
+
+
+def test_a_file_that_changes_is_measured_again_and_never_served_stale(of):
+    rows = [row_with("audio", files.wav("a.wav", files.tone(1, 16_000)))]
+    before = of("qwen2_audio", rows).prepare()
+    os.utime(files.wav("a.wav", files.tone(2, 16_000)), (0, 0))
+    assert len(of("qwen2_audio", rows).train_dataset[0]["input_ids"]) == len(before.train_dataset[0]["input_ids"]) + 25
+    with pytest.raises(DataError, match="25 tokens for its media, which now need 50"):
+        before.collator(list(before.train_dataset))
+
+
+def test_a_processor_whose_outputs_follow_the_text_is_refused(of, monkeypatch):
+    processor = copy.copy(family("qwen2_vl").processor)
+    call = type(processor).__call__
+
+    def with_a_mask(self, **keys):
+        output = call(self, **keys)
+        return {**output, "cross_attention_mask": output["attention_mask"]}
+
+    monkeypatch.setattr(type(processor), "__call__", with_a_mask)
+    with pytest.raises(ConfigError, match="makes `cross_attention_mask` from a row's text"):
+        of(processor, [row_with("image", files.image("a.png"))]).prepare()

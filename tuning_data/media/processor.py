@@ -1,0 +1,74 @@
+"""A model's processor, as the rest of the package uses it. No code here knows one family of models."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tuning_data.hashing import digest
+from tuning_data.media import MEDIA, Medium
+
+# One text's media, decoded. It has no key for a medium that it lacks.
+Loaded = Mapping[Medium, list[Any]]
+
+TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # outputs that say which medium each token is of
+
+
+class MediaProcessor:
+    """Wraps a processor of Transformers, or None, which takes no media."""
+
+    def __init__(self, processor: Any) -> None:
+        self.processor = processor
+        tokens = {medium: getattr(processor, f"{medium.kind}_token", None) for medium in MEDIA}
+        # For each medium that it takes, what a chat template writes in its place.
+        self.placeholders = {each: str(token) for each, token in tokens.items() if token and each.part_of(processor)}
+
+    def __call__(self, texts: list[str], loaded: Sequence[Loaded], *, quick: bool = False, **options: Any) -> Any:
+        """With `quick`, only the text of the output is right."""
+        for medium in self.placeholders:
+            if any(medium in own for own in loaded):
+                options |= medium.arguments([own.get(medium, []) for own in loaded], self.processor)
+                options |= medium.quick_arguments() if quick else {}
+        return self.processor(text=texts, add_special_tokens=False, **options)
+
+    def tensors(self, loaded: Sequence[Loaded]) -> Any:
+        """For texts that hold nothing but their media."""
+        texts = ["".join(self.placeholders[medium] * len(items) for medium, items in own.items()) for own in loaded]
+        return self(texts, loaded, text_kwargs={"padding": True}, return_tensors="pt")
+
+    def load(self, references: Mapping[str, Any], media_dir: str | None = None) -> Loaded:
+        """`references` has the media's columns. Raises `BadRow`."""
+        return {
+            medium: [medium.load(each, self.processor, media_dir) for each in references[medium.column]]
+            for medium in MEDIA
+            if references.get(medium.column)
+        }
+
+    def noise(self, medium: Medium, scale: int = 1) -> tuple[Loaded, np.ndarray]:
+        """A small image, sound or video that is the same each time, and its tokens."""
+        loaded = {medium: [medium.noise(np.random.default_rng(scale), scale, self.processor)]}
+        return loaded, self.tensors([loaded])["input_ids"][0].numpy()
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """Of the tokens whose place the model fills with features."""
+        ids = (each for medium in self.placeholders for each in self._ids_of(medium))
+        return [each for each in ids if each not in (None, self.processor.tokenizer.unk_token_id)]
+
+    def _ids_of(self, medium: Medium) -> list[Any]:
+        return getattr(self.processor, f"{medium.kind}_token_ids", None) or []
+
+    @property
+    def may_need_position_axes(self) -> bool:
+        """Its outputs are those from which some models compute a position in time, height and width."""
+        return any(name.endswith(("_grid_thw", "mm_token_type_ids")) for name in self.processor.model_input_names)
+
+
+def processor_digest(processor: Any) -> str:
+    """Of the settings that decide how many tokens media take."""
+    if processor is None:
+        return ""
+    settings = {key: value for key, value in processor.to_dict().items() if key not in ("chat_template", "tokenizer")}
+    return digest(type(processor).__name__, msgspec.json.encode(settings, enc_hook=repr, order="sorted"))
