@@ -60,6 +60,7 @@ def _decoded(kind, path, metadata):
     height, width = frames.shape[1:3]
     metadata.append(
         {"total_num_frames": len(frames), "fps": 4.0, "duration": len(frames) / 4, "height": height, "width": width}
+        | {"frames_indices": list(range(len(frames)))}
     )
     return frames
 
@@ -71,7 +72,7 @@ def assert_same_tensors(batch, expected):
 
 
 def summed_loss(model, batches):
-    """And its gradient, as one vector."""
+    """It leaves its gradient in the model."""
     model.zero_grad()
     total = 0
     for batch in batches:
@@ -79,5 +80,10 @@ def summed_loss(model, batches):
         labels = batch["labels"][:, 1:].flatten()
         total += torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels, reduction="sum")
     total.backward()
-    gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
-    return total.item(), torch.cat([each.flatten() for each in gradients])
+    return total.item()
+
+
+def gradient_of(model):
+    """As one vector, also of sharded weights."""
+    gradients = [torch.zeros(each.shape) if each.grad is None else each.grad for each in model.parameters()]
+    return torch.cat([(each.full_tensor() if hasattr(each, "full_tensor") else each).flatten() for each in gradients])

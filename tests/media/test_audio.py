@@ -77,7 +77,7 @@ def test_every_form_gives_the_processors_own_batch(of):
     text = base64.b64encode(content).decode()
     stored = datasets.Dataset.from_list([ROW | {"audio": {"bytes": content, "path": "gone.wav"}}])
     featured = datasets.Dataset(
-        stored.data, datasets.DatasetInfo(features=stored.features | {"audio": datasets.Audio()})
+        stored.data, datasets.DatasetInfo(features=datasets.Features(stored.features | {"audio": datasets.Audio()}))
     )
     featured.to_parquet("a.parquet")
     parts = (

@@ -142,7 +142,7 @@ def test_a_processor_whose_outputs_follow_the_text_is_refused(of, monkeypatch):
 
     def with_a_mask(self, **keys):
         output = call(self, **keys)
-        return {**output, "cross_attention_mask": output["attention_mask"]}
+        return {**output, "cross_attention_mask": output["attention_mask"][..., None]}
 
     monkeypatch.setattr(type(processor), "__call__", with_a_mask)
     with pytest.raises(ConfigError, match="makes `cross_attention_mask` from a row's text"):

@@ -12,7 +12,7 @@ from transformers import Lfm2Config, Trainer
 from trl import SFTConfig, SFTTrainer
 
 from tests.media.families import HAS_TORCHVISION, family
-from tests.media.rows import assert_same_tensors, mixed_chats, own_output, summed_loss
+from tests.media.rows import assert_same_tensors, gradient_of, mixed_chats, own_output, summed_loss
 from tests.processes import command
 from tests.samples import arguments, chats, write_jsonl
 from tuning_data import ConfigError, DataError
@@ -33,8 +33,8 @@ def batches_of(kwargs, size):
 
 
 def assert_as_alone(model, batches, plain):
-    expected_loss, expected = summed_loss(model, [plain.collator([row]) for row in plain.train_dataset])
-    loss, gradient = summed_loss(model, batches)
+    expected_loss, expected = summed_loss(model, map(plain.collator, zip(plain.train_dataset))), gradient_of(model)
+    loss, gradient = summed_loss(model, batches), gradient_of(model)
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert (gradient - expected).norm() < 1e-4 * expected.norm()
 

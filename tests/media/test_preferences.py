@@ -78,6 +78,14 @@ def test_a_saved_folder_opens_with_images_also_after_they_have_moved(of, pairs):
         of("llava", tokenized_path="saved").train_dataset[0]
 
 
+def test_images_without_any_mark_open_the_prompt_as_in_trl(of, pairs):
+    marked, bare = (
+        of("llava", [pairs[0] | {"prompt": text}], stage="dpo", media_dir="media") for text in ("<image>What?", "What?")
+    )
+    assert list(bare.train_dataset) == list(marked.train_dataset)
+    assert "no <image> mark" in str(bare.report) and "no <image> mark" not in str(marked.report)
+
+
 def test_image_tokens_count_towards_max_length(of, pairs):
     """The trainer would cut them, and the model would fail."""
     rows = [pairs[0], pairs[0] | {"prompt": [user("What?")], "images": []}]
@@ -104,7 +112,7 @@ def test_train_then_evaluate(pairs, capsys, stage):
     for model in ("model", "out"):
         capsys.readouterr()
         assert command("evaluate", "recipe.json", "--model", model, "--json") == 0
-        figures.append(json.loads(capsys.readouterr().out)["rows"])
+        figures.append(json.loads(capsys.readouterr().out).popitem()[1])
     before, after = figures
     assert after["accuracy"] == 1 if stage == "dpo" else after["bad_loss"] > before["bad_loss"]
 

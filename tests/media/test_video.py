@@ -45,8 +45,8 @@ def test_frames_are_sampled_as_the_processor_says(of, options, kept, name, codec
 def test_every_form_gives_the_same_batch(of):
     path = files.video("a.mp4")
     content, expected = Path(path).read_bytes(), own_output(family("qwen3_vl").processor, ROW | {"videos": [path]})
-    stored = datasets.Dataset.from_list([ROW | {"videos": [{"bytes": content, "path": None}]}])
-    features = stored.features | {"videos": datasets.List(datasets.Video())}
+    stored = datasets.Dataset.from_list([ROW | {"videos": [{"bytes": content, "path": "gone.mp4"}]}])
+    features = datasets.Features(stored.features | {"videos": datasets.List(datasets.Video())})
     parts = {"type": "video", "video": path}, {"type": "video_url", "video_url": {"url": path}}
     rows = [{"messages": [user([part, {"type": "text", "text": "Where to?"}]), reply("Left.")]} for part in parts]
     for source in (

@@ -124,6 +124,6 @@ def test_prompts_of_two_kinds_are_refused(make):
         make([{"prompt": "a"}, {"prompt": [user("b")]}], stage="prompt").prepare()
 
 
-def test_a_pair_with_images_is_not_told_to_pass_a_processor(make):
-    with pytest.raises(DataError, match="stage dpo cannot train on. Only sft can"):
+def test_a_pair_with_images_asks_for_the_processor(make):
+    with pytest.raises(DataError, match="Pass the model's processor"):
         make([PAIRS[0] | {"images": ["a.png"]}], stage="dpo").prepare()

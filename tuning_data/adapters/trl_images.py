@@ -14,7 +14,7 @@ from tuning_data.adapters.serving import Serving
 from tuning_data.adapters.stock_trainers import trainer_of
 from tuning_data.errors import ConfigError
 from tuning_data.media import IMAGES
-from tuning_data.media.processor import TOKEN_TYPES, MediaProcessor
+from tuning_data.media.processor import OF_TEXT, MediaProcessor
 
 
 def arguments_for_images(serving: Serving, model: Any, args: Any, processor: Any) -> dict[str, Any]:
@@ -61,8 +61,7 @@ class WithStandIn:
                 if name.endswith("input_ids"):  # KTO has a second set of lines
                     tail[1:], tail[0] = self.processor.tokenizer.pad_token_id, self._stand_in["input_ids"][0]
                 batch[name] = torch.cat([own, tail], dim=1)
-        of_text = "input_ids", "attention_mask", *TOKEN_TYPES
-        return {**batch, **{name: own for name, own in self._stand_in.items() if name not in of_text}}
+        return {**batch, **{name: own for name, own in self._stand_in.items() if name not in OF_TEXT}}
 
     @cached_property
     def _stand_in(self) -> Any:

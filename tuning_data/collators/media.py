@@ -16,7 +16,7 @@ from tuning_data.collators.padded import PaddedCollator
 from tuning_data.errors import BadRow, DataError
 from tuning_data.forks import use_one_thread_in_dataloader_worker
 from tuning_data.media import MEDIA_COLUMNS, Medium
-from tuning_data.media.processor import TOKEN_TYPES, Loaded, MediaProcessor
+from tuning_data.media.processor import OF_TEXT, TOKEN_TYPES, Loaded, MediaProcessor
 from tuning_data.store.block import IGNORE
 from tuning_data.store.ragged import offsets_of
 
@@ -88,7 +88,7 @@ class MediaCollator:
         for name in output.keys() & TOKEN_TYPES:  # these follow the text, so they are ours to make
             is_of_media = output[name].any()
             batch[name] = torch.tensor(self.processor.create_mm_token_type_ids(ids)) if is_of_media else 0 * ids
-        return batch | {name: own for name, own in output.items() if name not in (*batch, "attention_mask")}
+        return batch | {name: own for name, own in output.items() if name not in OF_TEXT}
 
 
 VisionCollator = MediaCollator

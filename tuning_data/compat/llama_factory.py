@@ -17,9 +17,13 @@ _MIXES = {
     "interleave_over": "all_exhausted",
     "interleave_once": "all_exhausted_without_replacement",
 }
-_NOT_APPLIED = (
+_OF_PROCESSOR = (
     *("image_max_pixels", "image_min_pixels", "image_do_pan_and_scan", "crop_to_patches"),
-    "new_special_tokens_config",
+    *("video_max_pixels", "video_min_pixels", "video_fps", "video_maxlen", "use_audio_in_video", "audio_sampling_rate"),
+)
+_PROCESSOR_DECIDES = (
+    f"{OTHER_DATA} The model's processor sizes and samples media. To change its settings, save a copy with others, "
+    "and name that as `tokenizer.name_or_path`."
 )
 _OWN_KEYS = {
     "model_name_or_path",
@@ -89,7 +93,8 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
         draft.note_keys(theirs, ["disable_shuffling"], OTHER_DATA)
     elif theirs.take("disable_shuffling", bool):
         draft.training["train_sampling_strategy"] = "sequential"
-    draft.note_keys(theirs, _NOT_APPLIED, OTHER_DATA)
+    draft.note_keys(theirs, ["new_special_tokens_config"], OTHER_DATA)
+    draft.note_keys(theirs, _OF_PROCESSOR, _PROCESSOR_DECIDES)
 
     if template := theirs.take("template", str):
         data["chat_template"] = draft.template_named(template, f"`template: {template}`")

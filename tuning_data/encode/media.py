@@ -16,7 +16,7 @@ from tuning_data.encode.chat.encoder import Rendered
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import BadRow, ConfigError, FastPathLost
 from tuning_data.media import AUDIO, MEDIA, Medium
-from tuning_data.media.processor import TOKEN_TYPES, Loaded, MediaProcessor
+from tuning_data.media.processor import OF_TEXT, TOKEN_TYPES, Loaded, MediaProcessor
 from tuning_data.media.references import name_of
 from tuning_data.read.shards import Record
 
@@ -47,6 +47,7 @@ class MediaExpander:
         self._sizes: dict[tuple[Medium, str], Any] = {}  # or else the `BadRow`
         self._replacements: dict[Hashable, list[Replacement]] | None = {}  # None once sizes have proved too little
         self._rows = 0
+        self._checked_media: set[Medium] = set()
         self._longest_heard = 0  # in samples
 
     def look_ahead(self, records: Iterable[Record]) -> None:
@@ -150,14 +151,19 @@ class MediaExpander:
         if starts is None or not np.array_equal(self._reference.ids([row.text])[0], ids):
             kind = next(iter(loaded)).kind
             raise ConfigError(f"{self._name} changes more than the {kind} marks, so replies cannot be located.")
-        for name in output.keys() & {*TOKEN_TYPES, "cross_attention_mask", "position_ids"}:
-            theirs = np.asarray(output[name][0])
-            is_ours = name in TOKEN_TYPES and (not theirs.any() or np.array_equal(theirs, self._token_types(ids)))
-            if not is_ours:
-                raise ConfigError(f"{self._name} makes `{name}` from a row's text, which is gone once it is tokenized.")
-
-    def _token_types(self, ids: np.ndarray) -> list[int]:
-        return self._processor.processor.create_mm_token_type_ids([ids])[0]
+        if self._checked_media >= loaded.keys():
+            return
+        # The collator has only ids, so it gives the processor the media without the text around them.
+        bare = self._processor.tensors([loaded])
+        differing = [name for name in bare.keys() - OF_TEXT if not _are_equal(bare[name], output.get(name))]
+        for name in (name for name in TOKEN_TYPES if name in output and output[name].any()):
+            if output[name].tolist() != self._processor.processor.create_mm_token_type_ids([ids]):
+                differing.append(name)
+        if differing:
+            raise ConfigError(
+                f"{self._name} makes `{differing[0]}` from a row's text, which is gone once it is tokenized."
+            )
+        self._checked_media |= loaded.keys()
 
     def _size(self, file: tuple[Medium, str]) -> Any:
         size = self._sizes.get(file) or self._size_or_fault(file)
@@ -185,12 +191,18 @@ class MediaExpander:
             first, second = (self._processor.tensors([{AUDIO: [clip]}]) for clip in (silent, noisy))
         except ValueError:
             return  # it refuses the row too
-        if all(np.array_equal(first[name], second[name]) for name in first):
+        if all(_are_equal(first[name], second[name]) for name in first):
             raise BadRow(
                 f"the audio {name_of(reference)} lasts {samples / rate:.1f} seconds, and the processor would leave "
                 "out its end. Cut it into shorter clips."
             )
         self._longest_heard = samples
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    return bool(first.equal(second) if hasattr(first, "equal") else np.array_equal(first, second))
 
 
 def _files(record: Record) -> list[tuple[Medium, str]]:

@@ -14,6 +14,7 @@ from tuning_data.media import MEDIA, Medium
 Loaded = Mapping[Medium, list[Any]]
 
 TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # outputs that say which medium each token is of
+OF_TEXT = "input_ids", "attention_mask", *TOKEN_TYPES  # all other outputs are the media's *features*
 
 
 class MediaProcessor:
@@ -31,12 +32,12 @@ class MediaProcessor:
             if any(medium in own for own in loaded):
                 options |= medium.arguments([own.get(medium, []) for own in loaded], self.processor)
                 options |= medium.quick_arguments() if quick else {}
-        return self.processor(text=texts, add_special_tokens=False, **options)
+        return self.processor(text=texts, add_special_tokens=False, return_tensors="pt", **options)
 
     def tensors(self, loaded: Sequence[Loaded]) -> Any:
         """For texts that hold nothing but their media."""
         texts = ["".join(self.placeholders[medium] * len(items) for medium, items in own.items()) for own in loaded]
-        return self(texts, loaded, text_kwargs={"padding": True}, return_tensors="pt")
+        return self(texts, loaded, text_kwargs={"padding": True})
 
     def load(self, references: Mapping[str, Any], media_dir: str | None = None) -> Loaded:
         """`references` has the media's columns. Raises `BadRow`."""
@@ -71,4 +72,5 @@ def processor_digest(processor: Any) -> str:
     if processor is None:
         return ""
     settings = {key: value for key, value in processor.to_dict().items() if key not in ("chat_template", "tokenizer")}
-    return digest(type(processor).__name__, msgspec.json.encode(settings, enc_hook=repr, order="sorted"))
+    plain = msgspec.to_builtins(settings, enc_hook=repr, str_keys=True)
+    return digest(type(processor).__name__, msgspec.json.encode(plain, order="sorted"))

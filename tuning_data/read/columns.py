@@ -14,7 +14,7 @@ from tuning_data.errors import BadRow, show
 from tuning_data.read.json_files import check_depth, parse_json
 
 _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|parts|type|id)["']\s*:""")
-_IN_PYTHONS_QUOTES = re.compile(r"\s*(\[\s*)?\{\s*'")
+_IN_PYTHONS_QUOTES = re.compile(r"\s*(\[\s*)?[\[{]\s*'")
 _FLOATS = {float, np.float64, np.float32}
 _TRUTHS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 

@@ -24,6 +24,7 @@ class MediaSupport(NamedTuple):
     task: Support
     of_processor: Sequence[Medium] | None  # None without a processor
     refusals: Mapping[Medium, str]  # of those that the recipe's options or the model rule out
+    places_unmarked: bool  # as the task's trainer would, where a row has media and no mark at all
 
     def check(self, medium: Medium) -> None:
         has = f"the row has {medium.plural}"
@@ -61,12 +62,25 @@ class MediaReader:
         for medium in MEDIA:
             if medium in (self._support.of_processor or ()):
                 messages = self._with_marks_as_parts(messages, medium, is_listed=bool(listed.get(medium)))
+            if listed.get(medium) and self._support.places_unmarked:
+                messages = self._with_a_part_for_each(messages, medium, len(listed[medium]))
             messages, sources = _without_sources(messages, medium, listed.get(medium, []))
             if sources:
                 self._support.check(medium)
                 references[medium.column] = [reference_to(each, medium.kind, self._media_dir) for each in sources]
         remaining = iter(messages)
         return record | {name: list(islice(remaining, len(record[name]))) for name in sides} | references
+
+    def _with_a_part_for_each(self, messages: list[Message], medium: Medium, count: int) -> list[Message]:
+        first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None or any(part for message in messages for part in _parts_of(message, medium)):
+            return messages
+        self._notes.found.append(f"with no {medium.mark} mark, so their {medium.plural} open the first user message")
+        content = messages[first].get("content") or []
+        parts = [{"type": medium.kind}] * count + (
+            [{"type": "text", "text": content}] if isinstance(content, str) else content
+        )
+        return [*messages[:first], messages[first] | {"content": parts}, *messages[first + 1 :]]
 
     def _with_marks_as_parts(self, messages: list[Message], medium: Medium, *, is_listed: bool) -> list[Message]:
         marked = [(each["role"], text) for each in messages for text in _texts(each) if medium.mark in text]

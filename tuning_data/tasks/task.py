@@ -134,7 +134,7 @@ class Task(ABC):
         kinds = {stage: task_class(task_for(stage, encoder_decoder=False)).records for stage in STAGES}
         kinds[self.config.stage] = type(self).records
         taken = None if self.processor is None else list(MediaProcessor(self.processor).placeholders)
-        media = MediaSupport(self.support, taken, self.media_refusals)
+        media = MediaSupport(self.support, taken, self.media_refusals, places_unmarked=self.serves_text)
         records = RecordReader(entry, self.config.stage, kinds, handlers, media, grouping.columns if grouping else ())
         reader = RowReader(handlers, texts.reference.tokenizer, records.record_of, grouping)
         return ShardEncoder(reader, self.encoder(texts, template, entry, self.processor), texts)

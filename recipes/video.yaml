@@ -1,0 +1,17 @@
+# Conversations with video. It needs the extra `media`; and the model's processor needs torchvision and num2words.
+model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+data:
+  datasets:
+    - path: recipes/data/media/moves.jsonl
+      eval_size: 2
+  media_dir: recipes/data/media
+  max_length: 1024
+  packing: true
+training:
+  output_dir: out/video
+  num_train_epochs: 2
+  per_device_train_batch_size: 1
+  per_device_eval_batch_size: 1
+  learning_rate: 5e-5
+  logging_steps: 1
+  save_total_limit: 1
