@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, count, islice
+from itertools import accumulate, count, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks import corpus
+from benchmarks import corpus, media
 from benchmarks.measure import call, run
 
 SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
@@ -284,6 +284,27 @@ class Bench:
             call("ours", "train_by_token_budget", **keys), call("peers", "train_by_length", **keys)
         )
         yield _rate("An epoch with `batch_tokens: 8192`, under sdpa", "tokens", ours, "TRL, padded by length", peer)
+
+    def image_packs(self) -> Iterator[Line]:
+        rng = random.Random(0)
+        texts = [message["content"] for row in self._rows("chat_5k.jsonl") for message in row["messages"]]
+        sizes = [(rng.randint(128, 384), rng.randint(128, 384)) for _ in range(192)]
+        keys = self._small_work([], texts) | {"file": media.write_chats(self.scratch / "chats", texts, sizes)}
+        ours, peer = self._medians(*(call("media", "train", **keys, packing=packing) for packing in (True, False)))
+        yield _step("An epoch of short chats with images, packed", ours, "padded", peer)
+
+    def image_rows(self) -> Iterator[Line]:
+        rng, texts = random.Random(0), [row["messages"][-1]["content"] for row in self._rows("chat_5k.jsonl")]
+        works = {
+            "whose longer side is 640": [(640, rng.randint(360, 640))[:: rng.choice((1, -1))] for _ in range(10_000)],
+            "each of another size": rng.sample(list(product(range(300, 800), repeat=2)), 10_000),
+        }
+        for name, sizes in works.items():
+            keys = {"file": media.write_chats(self.scratch / "photos", texts, sizes), "tokenizer": SMOL}
+            ours, peer = self._medians(*(call("media", side, **keys) for side in ("prepare", "process_each")))
+            if ours["ids"] != peer["ids"]:
+                raise SystemExit("Our ids differ from the processor's.")
+            yield _faster(f"Preparing 10,000 rows with images {name}", ours, "the processor on each", peer)
 
     def _packs(self, work: str, rows: list[dict], max_length: int, packs: int) -> Line:
         """Of as many of the first rows as nearly fill these packs."""

@@ -13,11 +13,12 @@ import transformers
 from PIL import Image
 
 from tests.media import files
-from tests.media.families import family
+from tests.media.families import HAS_TORCHVISION, family
 from tests.media.rows import assert_same_tensors, own_output
 from tests.samples import chat, write_jsonl
 from tuning_data import ConfigError, DataError
 from tuning_data.media import IMAGES, tracks
+from tuning_data.media.processor import MediaProcessor
 
 FAMILY = {"image": "qwen3_vl", "video": "qwen3_vl", "audio": "qwen2_audio"}
 WHOLE = {
@@ -98,16 +99,40 @@ def test_an_images_size_is_that_of_the_upright_image(suffix, orientation):
     assert IMAGES.measure(path, None) == IMAGES.load(path, None).size == ((63, 64) if orientation == 6 else (64, 63))
 
 
-@pytest.mark.parametrize("name", ["idefics3", "llava_next", "qwen2_vl"])
+def images_of_many_sizes(count):
+    """One row in ten has two."""
+    rng = random.Random(0)
+    paths = [files.image(f"{at}.png", rng.randint(20, 70), rng.randint(20, 70), seed=at) for at in range(count + 1)]
+    rows = [paths[at : at + 1 + (at % 10 == 9)] for at in range(count)]
+    return [chat("<image>" * len(own), "b") | {"images": own} for own in rows]
+
+
+def assert_own_ids(data, processor, rows):
+    assert list(data.train_dataset["input_ids"]) == [
+        own_output(processor, row)["input_ids"][0].tolist() for row in rows
+    ]
+
+
+@pytest.mark.parametrize("name", ["idefics3", "llava_next", "qwen2_vl", *["mistral3"] * HAS_TORCHVISION])
 def test_sizes_alone_give_the_processors_ids(of, monkeypatch, name):
-    rng, processor, loads = random.Random(0), family(name).processor, []
-    sizes = [(rng.randint(8, 70), rng.randint(8, 70)) for _ in range(12)] * 2
-    rows = [row_with("image", files.image(f"{at}.png", *size, seed=at)) for at, size in enumerate(sizes)]
-    load = type(IMAGES).load
-    monkeypatch.setattr(type(IMAGES), "load", lambda *arguments: loads.append(1) or load(*arguments))
-    served = of(name, rows).train_dataset["input_ids"]
-    assert list(served) == [own_output(processor, row)["input_ids"][0].tolist() for row in rows]
-    assert len(loads) == 4
+    rows, processor, calls = images_of_many_sizes(150), family(name).processor, []
+    call = MediaProcessor.__call__
+    monkeypatch.setattr(MediaProcessor, "__call__", lambda *given, **keys: calls.append(1) or call(*given, **keys))
+    assert_own_ids(of(name, rows), processor, rows)
+    assert len(calls) < 100
+
+
+@pytest.mark.parametrize("is_wrong", [lambda size: True, lambda size: 50 < size[0] < 70, None])
+def test_a_count_that_is_wrong_or_missing_is_not_used(of, monkeypatch, is_wrong):
+    rows, processor = images_of_many_sizes(40), family("llava_next").processor
+
+    def count(self, image_sizes):
+        counts = true_count(self, image_sizes)["num_image_tokens"]
+        return {"num_image_tokens": [1 if is_wrong(size) else own for size, own in zip(image_sizes, counts)]}
+
+    true_count = type(processor)._get_num_multimodal_tokens
+    monkeypatch.setattr(type(processor), "_get_num_multimodal_tokens", is_wrong and count)
+    assert_own_ids(of(processor, rows), processor, rows)
 
 
 class GoesByBrightness(transformers.LlavaProcessor):

@@ -7,7 +7,7 @@ from typing import Any
 from tuning_data.config import DatasetConfig
 from tuning_data.encode.chat.encoder import ChatEncoder, Rendered
 from tuning_data.encode.examples import Examples, RecordEncoder
-from tuning_data.encode.media import MediaExpander
+from tuning_data.encode.media.expander import MediaExpander
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.media import MEDIA, MEDIA_COLUMNS

@@ -21,7 +21,7 @@ class MediaProcessor:
     """Wraps a processor of Transformers, or None, which takes no media."""
 
     def __init__(self, processor: Any) -> None:
-        self.processor = processor
+        self.processor, self.name = processor, type(processor).__name__
         tokens = {medium: getattr(processor, f"{medium.kind}_token", None) for medium in MEDIA}
         # For each medium that it takes, what a chat template writes in its place.
         self.placeholders = {each: str(token) for each, token in tokens.items() if token and each.part_of(processor)}
@@ -51,6 +51,14 @@ class MediaProcessor:
         """A small image, sound or video that is the same each time, and its tokens."""
         loaded = {medium: [medium.noise(np.random.default_rng(scale), scale, self.processor)]}
         return loaded, self.tensors([loaded])["input_ids"][0].numpy()
+
+    def count_tokens(self, sizes: list[tuple[int, int]]) -> list[int]:
+        """Of images of these widths and heights, by a private method that vLLM relies on. Empty if it cannot tell."""
+        try:
+            counts = self.processor._get_num_multimodal_tokens(image_sizes=[size[::-1] for size in sizes])
+            return list(map(int, counts["num_image_tokens"]))
+        except Exception:  # many lack it, and it may refuse a size in any way
+            return []
 
     @cached_property
     def token_ids(self) -> list[int]:
