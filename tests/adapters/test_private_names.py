@@ -39,6 +39,7 @@ ALLOWED = {
     "adapters/tracking/token_losses.py": {"_saved_self", "_saved_target"},  # `test_tracked_losses.py` checks them
     "encode/chat/template_watcher.py": {"_compile_jinja_template"},
     "indexed/workers.py": {"_processes", "_result_queue", "_writer"},  # `tests/indexed/test_stopping.py` uses them
+    "media/processor.py": {"_get_num_multimodal_tokens"},  # `tests/media/test_files.py` counts the runs that it saves
     "read/scripts.py": {"_split_generators", "_generate_examples"},  # what a dataset script is written to have
 }
 PUBLIC_IN_PYTHON = {"_replace", "_exit"}

@@ -2,6 +2,7 @@
 
 import copy
 from fractions import Fraction
+from functools import partialmethod
 from pathlib import Path
 
 import datasets
@@ -56,6 +57,29 @@ def test_every_form_gives_the_same_batch(of):
         data = of("qwen3_vl", source)
         for row in data.train_dataset:
             assert_same_tensors(data.collator([row]), expected)
+
+
+def test_a_processor_that_takes_another_template_for_video(of, monkeypatch):
+    """As SmolVLM2's does, whose own knows only images."""
+    processor, row = sampling(), ROW | {"videos": [files.video("a.mp4")]}
+    whole = processor.chat_template.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+    processor.chat_template, apply = whole.replace("<|video_pad|>", ""), type(processor).apply_chat_template
+    with pytest.raises(DataError, match="the chat template shows 0 videos"):
+        of(processor, [row], cache_dir="other").prepare()
+    monkeypatch.setattr(type(processor), "apply_chat_template", partialmethod(apply, chat_template=whole))
+    data = of(processor, [row])
+    assert_same_tensors(data.collator(list(data.train_dataset)), own_output(processor, row))
+
+
+def test_a_processor_that_samples_only_for_chats(monkeypatch):
+    processor = sampling(do_sample_frames=False)
+    apply = type(processor).apply_chat_template
+
+    def with_a_rate(self, *arguments, processor_kwargs, **options):
+        return apply(self, *arguments, processor_kwargs=processor_kwargs | {"fps": 2}, **options)
+
+    monkeypatch.setattr(type(processor), "apply_chat_template", with_a_rate)
+    assert VIDEO.load(files.video("a.mp4"), processor).kept == [0, 2, 4, 7, 9, 11]
 
 
 def test_a_list_of_images_is_a_video_of_which_all_are_kept(of):

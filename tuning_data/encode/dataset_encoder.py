@@ -11,6 +11,7 @@ from tuning_data.encode.media.expander import MediaExpander
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.media import MEDIA, MEDIA_COLUMNS
+from tuning_data.media.processor import MediaProcessor
 from tuning_data.media.references import paths_in
 from tuning_data.read.notes import UnreadKey
 from tuning_data.read.shards import Record
@@ -61,8 +62,7 @@ class DatasetEncoder(RecordEncoder):
                 f"Dataset {self._config.name!r} holds conversations, but the tokenizer has no chat template. "
                 "Set `chat_template` to `chatml`, to a model whose template to borrow, or to Jinja text or a file."
             )
-        placeholders = {medium.kind: token for medium, token in self._media.placeholders.items()} if self._media else {}
-        return ChatEncoder(self._reference, self._template, self._config, placeholders)
+        return ChatEncoder(self._reference, self._template, self._config, MediaProcessor(self._processor))
 
     @cached_property
     def _eos(self) -> str:

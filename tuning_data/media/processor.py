@@ -52,6 +52,27 @@ class MediaProcessor:
         loaded = {medium: [medium.noise(np.random.default_rng(scale), scale, self.processor)]}
         return loaded, self.tensors([loaded])["input_ids"][0].numpy()
 
+    def parts_for(self, template: Any) -> dict[str, list[dict[str, Any]]]:
+        """By kind, the forms of a content part that the template may know. Some know it by the key of its file."""
+        parts = {
+            medium.kind: [{"type": medium.kind}, {"type": medium.kind, medium.kind: medium.kind}]
+            for medium in self.placeholders
+        }
+        for medium, placeholder in self.placeholders.items() if template == self.processor.chat_template else ():
+            # A processor may put another template in the place of its own, which does not know this medium.
+            as_text = {"type": "text", "text": placeholder}
+            if self._rendered(parts[medium.kind][0]) == self._rendered(as_text) != "":
+                parts[medium.kind].append(as_text)
+        return parts
+
+    def _rendered(self, part: dict[str, Any]) -> str:
+        try:
+            return self.processor.apply_chat_template(
+                [{"role": "user", "content": [part, {"type": "text", "text": "a"}]}]
+            )
+        except Exception:  # a template can raise anything
+            return ""
+
     def count_tokens(self, sizes: list[tuple[int, int]]) -> list[int]:
         """Of images of these widths and heights, by a private method that vLLM relies on. Empty if it cannot tell."""
         try:

@@ -1,8 +1,11 @@
 """Video, as those of its frames that the processor asks for."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from threading import Lock
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,6 +17,9 @@ from tuning_data.media.tracks import opened_track, pyav
 from tuning_data.store.block import RowFlag
 
 MAX_PIXELS = 2_000_000_000  # of all the frames that are kept of one video
+
+_SAMPLES_FOR_CHATS: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+_ASKING = Lock()  # files are measured in threads, and a tokenizer takes one call at a time
 
 
 class VideoSize(NamedTuple):
@@ -105,7 +111,7 @@ class Video(Medium):
         part = self.part_of(processor)
         options = {name: getattr(part, name, None) for name in part.valid_kwargs.__annotations__}
         options |= getattr(processor, "videos_kwargs", None) or {}
-        if not (size.fps and options.get("do_sample_frames")):
+        if not (size.fps and (options.get("do_sample_frames") or _samples_for_chats(processor))):
             return list(range(size.frames))
         try:
             kept = [int(number) for number in part.sample_frames(**options | {"metadata": size.metadata()})]
@@ -114,6 +120,19 @@ class Video(Medium):
         if not kept:
             raise BadRow(f"the processor samples none of a video's {size.frames} frames. Give it a longer one.")
         return kept
+
+
+def _samples_for_chats(processor: Any) -> bool:
+    """Some processors turn sampling on only in `apply_chat_template`. It then notes its frames in the metadata."""
+    with _ASKING:
+        if processor not in _SAMPLES_FOR_CHATS:
+            size = VideoSize(8, 4.0, 64, 64)
+            metadata, part = size.metadata(), {"type": "video", "video": np.zeros((size.frames, 64, 64, 3), np.uint8)}
+            with suppress(Exception):  # the metadata tells, however far the call has come
+                options = {"tokenize": True, "processor_kwargs": {"video_metadata": [metadata]}}
+                processor.apply_chat_template([{"role": "user", "content": [part]}], **options)
+            _SAMPLES_FOR_CHATS[processor] = metadata.frames_indices is not None
+    return _SAMPLES_FOR_CHATS[processor]
 
 
 def _size_of_images(reference: str, sizes: list[tuple[int, int]]) -> VideoSize:

@@ -1,7 +1,7 @@
 """A conversation to its text and trained spans, by the model's own template. `__init__.py` has an example."""
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -19,6 +19,7 @@ from tuning_data.encode.chat.tool_results import ToolResults
 from tuning_data.encode.chat.turns import Turns
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import BadRow, show
+from tuning_data.media.processor import MediaProcessor
 from tuning_data.read.messages import CALLS_AS_TEXT, Message, has_calls
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
@@ -46,10 +47,12 @@ class ChatEncoder:
         reference: ReferenceTokenizer,
         template: str | dict[str, str],
         config: DatasetConfig,
-        placeholders: Mapping[str, str] | None = None,
+        processor: MediaProcessor | None = None,
     ) -> None:
         self.renderer = Renderer(reference.tokenizer, template, config.chat_template_kwargs)
-        self.quirks = TemplateQuirks(self.renderer, placeholders or {})
+        self.quirks = TemplateQuirks(self.renderer)
+        if processor and processor.placeholders:
+            self.quirks.learn_media(processor.placeholders, processor.parts_for(template))
         self.turns = Turns(self.renderer, self.quirks, reference.added_tokens, reference.tokenizer.eos_token)
         self._finder = ReplyFinder(self.renderer, self.quirks, self.turns, answers_only=config.reasoning == "context")
         self.other_keys = OtherKeys(self.renderer, self.quirks)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.errors import BadRow
+from tuning_data.media import Medium
 from tuning_data.read.columns import to_json
 from tuning_data.read.messages import Message
 
@@ -47,10 +48,9 @@ class TemplateQuirks:
     tags.
     """
 
-    def __init__(self, renderer: Renderer, placeholders: Mapping[str, str]) -> None:
-        """`placeholders` has the token for each kind of media that the processor takes."""
-        self._placeholders = placeholders
-        self._media_parts = {kind: {"type": kind} for kind in placeholders}
+    def __init__(self, renderer: Renderer) -> None:
+        self._placeholders: dict[str, str] = {}  # these two are by the kind of medium
+        self._media_parts: dict[str, dict[str, Any]] = {}
         self._renderer = renderer
         self._needs_parts: set[str] = set()
         self.reads_parts = True
@@ -59,11 +59,19 @@ class TemplateQuirks:
         self._lifts_reasoning = {True: False, False: False}  # by whether the block has its opening tag
         self._roles: dict[str, str] = {}
         self._learn_content()
-        self._learn_media()
         self._learn_roles()
         self._learn_tool_calls()
         self._learn_reasoning()
         self._try_fast_renderer()
+
+    def learn_media(self, placeholders: Mapping[Medium, str], forms: Mapping[str, list[dict[str, Any]]]) -> None:
+        """Of each medium's `forms` of part, take the first for which the template writes its placeholder."""
+        for medium, placeholder in placeholders.items():
+            self._placeholders[medium.kind] = placeholder
+            for form in forms[medium.kind]:
+                self._media_parts[medium.kind] = form
+                if placeholder in self._text(say("user", [{"type": medium.kind}]), say("assistant", "Za1")):
+                    break
 
     def restate_reasoning(self, message: Message) -> Message:
         """Move a reply's reasoning to where the template reads it."""
@@ -144,12 +152,6 @@ class TemplateQuirks:
         parts = [{"type": "text", "text": "Zp1"}, {"type": "text", "text": "Zp2"}]
         texts = self._text(say("user", parts), reply), self._text(user, say("assistant", parts))
         self.reads_parts = "user" in self._needs_parts or all(_shows(text, "Zp1", "Zp2") for text in texts)
-
-    def _learn_media(self) -> None:
-        """Some templates know a part by the key that names its file, and not by its `type`."""
-        for kind, placeholder in self._placeholders.items():
-            if placeholder not in self._text(say("user", [{"type": kind}]), say("assistant", "Za1")):
-                self._media_parts[kind] = {"type": kind, kind: kind}
 
     def _learn_roles(self) -> None:
         """Most templates print whatever role they are given, so only one that they spell is one that they know."""

@@ -56,7 +56,9 @@ class KnownSizes:
             self._trusts_counts = IMAGES in self._processor.placeholders and all(map(self._counts_right, _PROBES))
         for (key, ratio), each in zip(self._keys(sizes), replacements):
             if not self._has_count(each, key[-1]):
-                logger.warning("%s miscounts tokens, so it is run for each size, which is slower.", self._processor.name)
+                logger.warning(
+                    "%s miscounts tokens, so it is run for each size, which is slower.", self._processor.name
+                )
                 self._trusts_counts = False
                 raise FastPathLost
             ratios = self._by_count.setdefault(key, {}).setdefault(each, _Ratios(ratio, ratio))
