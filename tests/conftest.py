@@ -1,12 +1,19 @@
+# ruff: noqa: E402 - the settings must precede the imports
+import gc
 import os
+from pathlib import Path
 
+gc.set_threshold(100_000)  # at the usual one, the imports below would be walked again and again
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the other cores have tests of their own
 os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps Ray on loopback, on any system
+# For each new interpreter. Without the root, the server behind `Fork` would silently preload nothing.
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, [Path(__file__).parent.parent, Path(__file__).parent / "startup"]))
 
 import copy
-import gc
 import json
+import pickle
 import re
 import shutil
 
@@ -20,20 +27,32 @@ from tuning_data import DataModule
 from tuning_data.encode.tokenizer import fast
 
 
-def pytest_collection_finish():
-    # Each training run starts with a full collection, which would walk all that torch and Transformers imported.
+def pytest_runtest_setup(item):
+    # Each training run starts with a full collection, which would walk all that was imported or cached before it.
     gc.collect()
     gc.freeze()
-
-
-def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")
 def smol():
-    return AutoTokenizer.from_pretrained(SMOL)
+    """Cache keys hold a tokenizer's JSON, and writing it takes longer than most tests. It is kept until it changes."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    backend, written = tokenizer.backend_tokenizer, {}
+    write = backend.to_str
+
+    def to_str(pretty=False):
+        steps = backend.normalizer, backend.pre_tokenizer, backend.post_processor, backend.decoder
+        settings = backend.truncation, backend.padding, backend.get_added_tokens_decoder(), pretty
+        state = pickle.dumps(steps), repr(settings)
+        if state not in written:
+            written[state] = write(pretty)
+        return written[state]
+
+    backend.to_str = to_str  # a deep copy does not take this along
+    yield tokenizer
+    assert to_str() == write(), "A test changed the vocabulary or the merges that all tests share."
 
 
 @pytest.fixture(scope="session")
@@ -94,6 +113,12 @@ def tagged(llama2):
     tag = r"<[|｜][^<>\s'\"]+>|<[a-z_]+\|>|</?(?:think|tool_call|arg_\w+)>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
     tokenizer.add_tokens(sorted({found for name in STOCK for found in re.findall(tag, template(name))}))
     return tokenizer
+
+
+@pytest.fixture(scope="session", params=STOCK)
+def stock_name(request):
+    """The scope makes pytest run a template's tests together, while its compiled forms are still cached."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ from tests.samples import ROOT, write_jsonl
 from tuning_data.cli import main
 
 SCRIPTS = ROOT / "tests" / "scripts"
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
 def python(*words, **options):
@@ -48,7 +48,7 @@ class Fork:
 
     def __init__(self, script, *words, **variables):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "tuning_data.module"])
+        context.set_forkserver_preload(["tests.preloaded"])
         environment = ENVIRONMENT | {name: str(value) for name, value in variables.items()}
         self._output, writer = context.Pipe(duplex=False)
         with writer:

@@ -6,7 +6,7 @@ from itertools import count, product
 
 import pytest
 
-from tests.samples import STOCK, reply, template, trained, user
+from tests.samples import reply, template, trained, user
 from tuning_data import DataError
 from tuning_data.config import DatasetConfig
 from tuning_data.encode.chat.encoder import ChatEncoder
@@ -69,11 +69,10 @@ def reference(tagged):
     return ReferenceTokenizer(tagged)
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_replies_are_trained_once_whatever_the_others_wrote(reference, name):
-    rng, checked = random.Random(name), 0
+def test_replies_are_trained_once_whatever_the_others_wrote(reference, stock_name):
+    rng, checked = random.Random(stock_name), 0
     reasoning = rng.choice(["keep", "context"])
-    encoder = ChatEncoder(reference, template(name), DatasetConfig(path=[], reasoning=reasoning))
+    encoder = ChatEncoder(reference, template(stock_name), DatasetConfig(path=[], reasoning=reasoning))
     for calls, reasons, odd in product((False, True), repeat=3):
         messages = conversation(rng, calls, reasons, odd)
         if (texts := trained_texts(encoder, messages)) is None:

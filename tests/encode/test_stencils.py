@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.samples import AWKWARD, STOCK, WORDS, chat, chats, reply, template, user, write_jsonl
+from tests.samples import AWKWARD, WORDS, chat, chats, reply, template, user, write_jsonl
 from tuning_data import DataError, DatasetConfig
 from tuning_data.encode import chat as chat_package
 from tuning_data.encode.chat.encoder import ChatEncoder
@@ -79,10 +79,9 @@ def test_a_template_that_reads_the_text_is_obeyed_in_every_row(make, smol, fille
     assert (("usual", "row") in filled) == has_stencil
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_stencils_change_nothing_under_a_stock_template(make, monkeypatch, name):
-    rows = chats(12, seed=len(name), words=WORDS + AWKWARD + ["%s", "assistant", "<|", "/no_think"])
-    options = {"chat_template": template(name), "on_bad_row": "skip", "max_length": 10**4}
+def test_stencils_change_nothing_under_a_stock_template(make, monkeypatch, stock_name):
+    rows = chats(12, seed=len(stock_name), words=WORDS + AWKWARD + ["%s", "assistant", "<|", "/no_think"])
+    options = {"chat_template": template(stock_name), "on_bad_row": "skip", "max_length": 10**4}
     with_stencils = make(rows, **options).train_dataset.to_list()
     monkeypatch.setattr(TemplateWatcher, "conditions", lambda *_: None)
     assert with_stencils == make(rows, cache_dir="rendered", **options).train_dataset.to_list()

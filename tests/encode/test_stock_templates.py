@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tests.samples import STOCK, TEMPLATES, arguments, reply, template, tiny, trained, user
+from tests.samples import TEMPLATES, arguments, reply, template, tiny, trained, user
 from tuning_data import DataError
 
 PLAIN = [user("Ask1"), reply("Say1"), user("Ask2"), reply("Say2")]
@@ -31,24 +31,22 @@ def essence(text):
     return re.sub(r"</?think>|(?<=<\|end\|>)</s>", "", re.sub(r"[\s▁]", "", text))
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_plain_conversation(make, tokenizer, name):
-    messages = as_wanted(tokenizer, name)
-    (row,) = make([{"messages": PLAIN}], tokenizer, chat_template=template(name)).train_dataset
-    assert row["input_ids"] == tokenizer.apply_chat_template(messages, chat_template=template(name))["input_ids"]
+def test_plain_conversation(make, tokenizer, stock_name):
+    messages = as_wanted(tokenizer, stock_name)
+    (row,) = make([{"messages": PLAIN}], tokenizer, chat_template=template(stock_name)).train_dataset
+    assert row["input_ids"] == tokenizer.apply_chat_template(messages, chat_template=template(stock_name))["input_ids"]
     spans = trained(tokenizer, row)
     assert [re.findall(r"Ask\d|Say\d|assistant(?!>)|Assistant", span) for span in spans] == [["Say1"], ["Say2"]]
     assert spans[0].partition("Say1")[2].strip().endswith(">")
 
-    twin = template(f"{name}_training" if (TEMPLATES / f"{name}_training.jinja").exists() else name)
+    twin = template(f"{stock_name}_training" if (TEMPLATES / f"{stock_name}_training.jinja").exists() else stock_name)
     options = {"return_assistant_tokens_mask": True, **tokenizer.special_tokens_map}
     (text,), (marked,) = render_jinja_template([messages], chat_template=twin, **options)
-    if marked and text == tokenizer.apply_chat_template(messages, chat_template=template(name), tokenize=False):
+    if marked and text == tokenizer.apply_chat_template(messages, chat_template=template(stock_name), tokenize=False):
         assert essence("".join(spans)) == essence("".join(text[start:stop] for start, stop in marked))
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_calls_and_reasoning_are_trained_once_or_refused(make, tokenizer, name):
+def test_calls_and_reasoning_are_trained_once_or_refused(make, tokenizer, stock_name):
     result = {"role": "tool", "name": "Func", "tool_call_id": "abcdefghi", "content": "Result"}
     rows = {
         ("Value", "Say2"): {
@@ -70,10 +68,10 @@ def test_calls_and_reasoning_are_trained_once_or_refused(make, tokenizer, name):
     }
     for expected, row in rows.items():
         try:
-            served = make([row], tokenizer, chat_template=template(name), max_length=10**4).train_dataset
+            served = make([row], tokenizer, chat_template=template(stock_name), max_length=10**4).train_dataset
         except DataError as error:
             assert "chat_template" in str(error)
-            assert not all(word in rendered_or_nothing(tokenizer, name, row) for word in expected)
+            assert not all(word in rendered_or_nothing(tokenizer, stock_name, row) for word in expected)
         else:
             text = "".join(span for each in served for span in trained(tokenizer, each))
             assert sorted(re.findall(r"Ask\d|Say\d|Why\d|Value|Result", text)) == sorted(expected)
@@ -92,18 +90,19 @@ def rendered_or_nothing(tokenizer, name, row):
         return ""
 
 
-@pytest.mark.parametrize("name", STOCK)
-def test_the_model_is_made_to_stop_where_each_reply_ends(make, tokenizer, name, caplog):
+def test_the_model_is_made_to_stop_where_each_reply_ends(make, tokenizer, stock_name, caplog):
     model = tiny("llama", vocab_size=len(tokenizer))
-    kwargs = make([{"messages": PLAIN}], tokenizer, chat_template=template(name)).trainer_kwargs(model, arguments())
+    kwargs = make([{"messages": PLAIN}], tokenizer, chat_template=template(stock_name)).trainer_kwargs(
+        model, arguments()
+    )
     stops = set(np.atleast_1d(model.generation_config.eos_token_id).tolist())
     first, last = (
         [*run] for is_trained, run in groupby(kwargs["train_dataset"][0]["labels"], (-100).__ne__) if is_trained
     )
     assert not stops & {*first[:-1], *last[:-2]}
-    if name.startswith("gptoss"):  # its <|end|> closes earlier replies, and also the reasoning within a reply
+    if stock_name.startswith("gptoss"):  # its <|end|> closes earlier replies, and also the reasoning within a reply
         assert last[-1] in stops
-    elif name.startswith("laguna"):
+    elif stock_name.startswith("laguna"):
         assert "'</assistant>'" in caplog.text and "no token to stop at" in caplog.text
     else:
         assert first[-1] in stops and (last[-1] in stops or last[-1] not in tokenizer.added_tokens_decoder)
