@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import ENVIRONMENT, log_of, python
+from tests.processes import log_of, python
 from tests.samples import ROOT, arguments, chats, tiny_llama, write_jsonl
 from tuning_data.config.stages import TASKS
 
@@ -78,10 +78,11 @@ def test_a_new_task_is_one_file_and_one_line(model_folder):
     table.write_text(table.read_text().replace("TASKS = {\n", f"TASKS = {{\n    {line}"))
     Path("tuning_data/tasks/questions.py").write_text(file)
     words = write_jsonl("a.jsonl", chats(8)), "--model", model_folder, "data.stage=questions", "data.cache_dir=cache"
-    here = ENVIRONMENT | {"PYTHONPATH": str(Path.cwd())}
-    shown = python("-m", "tuning_data", "inspect", *words, env=here).stdout
-    assert f"user\n«{chats(8)[0]['messages'][0]['content']}<|im_end|>»" in shown and "assistant\n«" not in shown
     more = "data.streaming=true", "data.packing=true", "training.max_steps=1", "training.report_to=none"
     more += "data.max_length=256", "training.per_device_train_batch_size=1"
-    result = python("-m", "tuning_data", "train", *words, *more, env=here)
+    # One interpreter for both commands. It finds the copy first, since that is in its folder.
+    lines = (f"assert command(*{each!r}) == 0" for each in (("inspect", *words), ("train", *words, *more)))
+    result = python("-c", "\n".join(["from tests.processes import command", *lines]))
     assert result.returncode == 0 and log_of("out")[-1]["train_loss"] > 0, result.stderr[-2000:]
+    shown = result.stdout
+    assert f"user\n«{chats(8)[0]['messages'][0]['content']}<|im_end|>»" in shown and "assistant\n«" not in shown

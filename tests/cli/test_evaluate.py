@@ -11,7 +11,7 @@ from peft import PeftModel
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, LlamaForSequenceClassification
 
-from tests.processes import command, fork_two, launch_two, train
+from tests.processes import SCRIPTS, command, fork_two, train
 from tests.samples import ROOT, chats, saved, sentences, tiny, tiny_llama, tiny_t5, write_jsonl
 from tuning_data.adapters.evaluation import rank_batches
 
@@ -346,7 +346,8 @@ def test_joined_documents_of_a_saved_folder_are_said_to_depend_on_packing(base_f
 def test_two_processes_give_the_figures_of_one(evaluate, model_folder, base_folder):
     sets = [write_jsonl(f"{count}.jsonl", chats(count)) for count in (1, 13)]
     alone = evaluate(model_folder, data={"eval_datasets": sets, "packing": True, "max_length": 128}, batch_size=2)
-    together = json.loads(launch_two("-m", "tuning_data", "evaluate", "evaluate.json", "--json").stdout)
+    fork_two(SCRIPTS / "command_into_file.py", "evaluate", "evaluate.json", "--json")
+    together = json.loads(Path("printed.txt").read_text())
     assert together == {name: pytest.approx(own, rel=1e-5) for name, own in alone.items()}
 
     data = {"stage": "dpo", "eval_datasets": [write_jsonl("held.jsonl", PAIRS)]}

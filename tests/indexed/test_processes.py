@@ -100,8 +100,8 @@ def test_ranks_of_one_node_may_have_caches_of_their_own(tokenizer_folder):
 
 def test_unrelated_jobs_share_one_build(tokenizer_folder):
     write_jsonl("a.jsonl", numbered(20))
-    processes = [start(SCRIPTS / "prepare.py", tokenizer_folder, BEHAVIOUR="pause", SAVED="saved") for _ in range(3)]
-    outputs = "".join(process.communicate(timeout=200)[0] for process in processes)
+    processes = [Fork(SCRIPTS / "prepare.py", tokenizer_folder, BEHAVIOUR="pause", SAVED="saved") for _ in range(3)]
+    outputs = "".join(process.output() for process in processes)
     assert (outputs.count("building"), outputs.count("rows 20 100")) == (1, 3), outputs
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import datasets
 import pytest
 
-from tests.processes import python
-from tests.samples import ROOT, SMOL, chats, numbered, template, trained, write_jsonl
+from tests.processes import Fork
+from tests.samples import ROOT, chats, numbered, template, trained, write_jsonl
 from tuning_data import ConfigError, DataError
 
 
@@ -148,9 +148,12 @@ DataModule(keys, AutoTokenizer.from_pretrained(sys.argv[1])).prepare()
 """
 
 
-def test_a_kill_while_saving_leaves_no_folder_and_the_next_run_tidies_up(make):
+def test_a_kill_while_saving_leaves_no_folder_and_the_next_run_tidies_up(make, smol_folder):
     write_jsonl("a.jsonl", chats(20))
-    assert python("-c", KILLED_WHILE_SAVING, SMOL).returncode == -signal.SIGKILL
+    Path("killed.py").write_text(KILLED_WHILE_SAVING)
+    output = (killed := Fork("killed.py", smol_folder)).output()
+    assert killed.returncode == -signal.SIGKILL, output
+    Path("killed.py").unlink()
     assert not Path("saved").exists() and list(Path().glob(".saved.*.partial/train/*.arrow"))
     assert len(make("a.jsonl", tokenized_path="saved").train_dataset) == 20
     assert sorted(path.name for path in Path().iterdir()) == ["a.jsonl", "cache", "saved"]
