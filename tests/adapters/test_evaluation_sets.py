@@ -5,7 +5,7 @@ from transformers import LlamaForSequenceClassification, Trainer, TrainingArgume
 from trl import RewardConfig, RewardTrainer, SFTConfig
 
 from tests.processes import command
-from tests.samples import SMOL, arguments, chats, numbered, tiny, tiny_llama, write_jsonl
+from tests.samples import arguments, chats, numbered, tiny, tiny_llama, write_jsonl
 from tuning_data import ConfigError
 
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
@@ -64,7 +64,7 @@ def test_a_recipe_with_only_evaluation_sets(make, llama2, caplog):
 
 
 @pytest.mark.parametrize("name", ["prepare", "inspect"])
-def test_the_other_commands_take_such_a_recipe(capsys, name):
+def test_the_other_commands_take_such_a_recipe(capsys, model_folder, name):
     write_jsonl("r.json", [{"eval_datasets": [write_jsonl("held.jsonl", chats(3))], "cache_dir": "cache"}])
-    assert command(name, "r.json", "--model", SMOL) == 0
+    assert command(name, "r.json", "--model", model_folder) == 0
     assert "0 rows for training; 3 for evaluation." in capsys.readouterr().out

@@ -66,7 +66,8 @@ def test_the_annealing_recipe_trains_what_it_says_in_the_order_that_it_says(mode
 
 
 def test_the_ul2_recipe_lowers_its_evaluation_loss():
-    assert command("train", "recipes/ul2.yaml", CACHE, "training.save_strategy=no") == 0
+    steps = "training.max_steps=12", "training.eval_steps=12"  # 12 lower it by 0.16, and 10 by just under 0.1
+    assert command("train", "recipes/ul2.yaml", CACHE, *steps, "training.save_strategy=no") == 0
     losses = [entry["eval_loss"] for entry in log_of("out/ul2") if "eval_loss" in entry]
     assert losses[-1] < losses[0] - 0.1
 
@@ -204,12 +205,10 @@ def test_inspect_serves_every_stage(capsys, name):
     assert "«" in capsys.readouterr().out and 'class="trained"' in Path("page.html").read_text()
 
 
-def test_users_text_stays_text(capsys):
+def test_users_text_stays_text(capsys, smol_folder):
     text = "<script>alert(1)</script> [bold red]x[/] \x1b[2J"
-    assert (
-        command("inspect", write_jsonl("<i>.jsonl", [chat("q", text)]), "--model", SMOL, CACHE, "--html", "page.html")
-        == 0
-    )
+    path = write_jsonl("<i>.jsonl", [chat("q", text)])
+    assert command("inspect", path, "--model", smol_folder, CACHE, "--html", "page.html") == 0
     page, terminal = Path("page.html").read_text(), capsys.readouterr().out
     assert "&lt;script&gt;" in page and not re.search("<script|<i>|https?://", page)
     assert "[bold red]x[/] \\x1b[2J" in terminal and "\x1b" not in terminal

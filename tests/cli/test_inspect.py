@@ -26,9 +26,9 @@ def test_skipped_rows_are_a_finding(inspected):
     assert (finding["kind"], finding["rows"]) == ("bad_rows", 2) and "a.jsonl:2" in finding["message"]
 
 
-def test_a_long_stretch_is_shown_by_its_two_ends(capsys):
+def test_a_long_stretch_is_shown_by_its_two_ends(capsys, smol_folder):
     path = write_jsonl("a.jsonl", [chat("q", f"first {'word ' * 100}middle {'word ' * 100}last")])
-    assert command("inspect", path, "--model", SMOL, CACHE) == 0
+    assert command("inspect", path, "--model", smol_folder, CACHE) == 0
     shown = capsys.readouterr().out
     assert "«first word" in shown and " … " in shown and "word last<|im_end|>»" in shown and "middle" not in shown
 

@@ -6,15 +6,21 @@ import numpy as np
 import pytest
 import sentencepiece
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import GPT2Config, PreTrainedTokenizerFast
 
 from tests.megatron_core import read_with_megatron, write_with_megatron
 from tests.processes import command
-from tests.samples import AWKWARD, WORDS, sentences, write_jsonl
+from tests.samples import AWKWARD, WORDS, saved, sentences, write_jsonl
 from tuning_data.store.megatron import Writer
 
 TEXTS = sentences(60, words=[*WORDS, *AWKWARD, "<s>", "</s>"])
-GPT2 = ("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "openai-community/gpt2")
+GPT2 = ("--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "../gpt2")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpt2_folder(tmp_path_factory, gpt2):
+    """Beside each test's own folder. By its name, each command would ask the Hub about every file."""
+    saved(tmp_path_factory.getbasetemp() / "gpt2", GPT2Config(), gpt2)
 
 
 def files(prefix):

@@ -6,7 +6,7 @@ import pytest
 from rich.text import Text
 
 from tests.processes import command
-from tests.samples import SMOL, numbered, write_jsonl
+from tests.samples import numbered, write_jsonl
 from tuning_data import ConfigError, DataConfig, DataModule, DatasetConfig
 from tuning_data.compat import load_recipe
 
@@ -148,7 +148,9 @@ def test_an_override_that_is_no_yaml_is_text(text):
     assert load_recipe({"datasets": ["a"]}, [f"data.default_system={text}"]).data.default_system == text
 
 
-PREPARE = "--model", SMOL, "data.cache_dir=cache"
+@pytest.fixture
+def options(base_folder):
+    return "--model", base_folder, "data.cache_dir=cache"
 
 
 @pytest.mark.parametrize(
@@ -161,9 +163,9 @@ PREPARE = "--model", SMOL, "data.cache_dir=cache"
         ({"text": "a b", "data": "a column"}, "given"),
     ],
 )
-def test_a_json_file_is_a_recipe_or_data_by_its_content(capsys, content, name):
+def test_a_json_file_is_a_recipe_or_data_by_its_content(capsys, options, content, name):
     write_jsonl("rows.jsonl", numbered(1))
-    assert command("prepare", write_jsonl("given.json", [content]), *PREPARE, "--json") == 0
+    assert command("prepare", write_jsonl("given.json", [content]), *options, "--json") == 0
     assert {name: own["rows_kept"] for name, own in json.loads(capsys.readouterr().out)["datasets"].items()} == {
         name: 1
     }
@@ -177,13 +179,13 @@ def test_a_json_file_is_a_recipe_or_data_by_its_content(capsys, content, name):
         ("needy.py", "--import needy.py: No module named 'absent'."),
     ],
 )
-def test_an_import_that_fails_is_named(name, message):
+def test_an_import_that_fails_is_named(options, name, message):
     Path("needy.py").write_text("import absent")
-    assert command("prepare", "a.jsonl", *PREPARE, "--import", name) == f"Error: {message}"
+    assert command("prepare", "a.jsonl", *options, "--import", name) == f"Error: {message}"
 
 
-def test_a_terminal_gets_the_report_at_its_own_width_and_json_as_it_is(capsys, monkeypatch):
-    words = "prepare", write_jsonl("a_name_too_long_for_this_narrow_terminal.jsonl", numbered(3)), *PREPARE
+def test_a_terminal_gets_the_report_at_its_own_width_and_json_as_it_is(capsys, options, monkeypatch):
+    words = "prepare", write_jsonl("a_name_too_long_for_this_narrow_terminal.jsonl", numbered(3)), *options
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("COLUMNS", "80")
     assert command(*words) == 0
