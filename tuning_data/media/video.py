@@ -123,16 +123,23 @@ class Video(Medium):
 
 
 def _samples_for_chats(processor: Any) -> bool:
-    """Some processors turn sampling on only in `apply_chat_template`. It then notes its frames in the metadata."""
+    """Some processors turn sampling on only in `apply_chat_template`. Forbidding it there then changes the ids."""
     with _ASKING:
         if processor not in _SAMPLES_FOR_CHATS:
-            size = VideoSize(8, 4.0, 64, 64)
-            metadata, part = size.metadata(), {"type": "video", "video": np.zeros((size.frames, 64, 64, 3), np.uint8)}
-            with suppress(Exception):  # the metadata tells, however far the call has come
-                options = {"tokenize": True, "processor_kwargs": {"video_metadata": [metadata]}}
-                processor.apply_chat_template([{"role": "user", "content": [part]}], **options)
-            _SAMPLES_FOR_CHATS[processor] = metadata.frames_indices is not None
+            _SAMPLES_FOR_CHATS[processor] = _ids_of_a_chat(processor) != _ids_of_a_chat(
+                processor, do_sample_frames=False
+            )
     return _SAMPLES_FOR_CHATS[processor]
+
+
+def _ids_of_a_chat(processor: Any, **options: Any) -> Any:
+    size = VideoSize(12, 12.0, 64, 64)
+    part = {"type": "video", "video": np.zeros((size.frames, size.height, size.width, 3), np.uint8)}
+    options["video_metadata"] = [size.metadata(list(range(size.frames)))]
+    with suppress(Exception):  # it may have no template, or want more frames
+        return processor.apply_chat_template(
+            [{"role": "user", "content": [part]}], tokenize=True, processor_kwargs=options
+        )
 
 
 def _size_of_images(reference: str, sizes: list[tuple[int, int]]) -> VideoSize:
