@@ -18,6 +18,8 @@ HAS_TORCHVISION = find_spec("torchvision") is not None
 _CHATML = "<|im_start|>", "<|im_end|>"
 _QWEN_VISION = "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_AUDIO_TOWER = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+_AUDIO_TOWER |= {"num_mel_bins": 16, "max_source_positions": 200}
 
 
 class Family(NamedTuple):
@@ -167,6 +169,10 @@ class _Qwen3VL(_TakesAnyParts, transformers.Qwen3VLProcessor):
     pass
 
 
+class _Qwen2_5Omni(_TakesAnyParts, transformers.Qwen2_5OmniProcessor):
+    pass
+
+
 def _qwen_vl(processor_class, video_class, source):
     """With torchvision, these are the family's own classes."""
     processor_class = processor_class.__bases__[1] if HAS_TORCHVISION else processor_class
@@ -211,12 +217,36 @@ def _qwen3_5():
     return processor, transformers.Qwen3_5Config(vision_config=_QWEN_TOWER | {"out_hidden_size": 32}, **keys)
 
 
+def _qwen2_5_omni():
+    """It takes all three media. The config is that of the whole model, which also speaks."""
+    sounds = {"audio_token": "<|AUDIO|>", "audio_bos_token": "<|audio_bos|>", "audio_eos_token": "<|audio_eos|>"}
+    names = "vision_bos_token", "vision_eos_token", "image_token", "video_token"
+    tokenizer = _tokenizer(*_CHATML, eos="<|im_end|>", **sounds, **dict(zip(names, _QWEN_VISION)))
+    of_vision, keys = _qwen_vl(_Qwen2VL, "Qwen2VLVideoProcessor", "qwen2_5_vl")
+    sound = "{% elif content['type'] == 'audio' %}<|audio_bos|><|AUDIO|><|audio_eos|>{% elif 'text' in content %}"
+    processor = (_Qwen2_5Omni.__bases__[1] if HAS_TORCHVISION else _Qwen2_5Omni)(
+        of_vision.image_processor,
+        of_vision.video_processor,
+        transformers.WhisperFeatureExtractor(16, chunk_length=4),
+        tokenizer,
+        chat_template=of_vision.chat_template.replace("{% elif 'text' in content %}", sound),
+    )
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in (*sounds.items(), *zip(names, _QWEN_VISION))}
+    thinker = {
+        "text_config": _text(tokenizer, rope_parameters=keys["text_config"]["rope_parameters"], head_dim=16),
+        "vision_config": _QWEN_TOWER | {"out_hidden_size": 32, "window_size": 16, "fullatt_block_indexes": [1]},
+        "audio_config": _AUDIO_TOWER | {"output_dim": 32},
+        **{f"{kind}_token_index": ids[f"{kind}_token"] for kind in ("audio", "image", "video")},
+        **{f"{kind}_start_token_id": ids[f"{kind}_bos_token"] for kind in ("audio", "vision")},
+    }
+    return processor, transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
+
+
 def _qwen2_audio():
     tokenizer = _tokenizer(*_CHATML, "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>", eos="<|im_end|>")
     processor = transformers.Qwen2AudioProcessor(transformers.WhisperFeatureExtractor(16, chunk_length=4), tokenizer)
-    tower = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
     return processor, transformers.Qwen2AudioConfig(
-        audio_config=tower | {"num_mel_bins": 16, "max_source_positions": 200},
+        audio_config=_AUDIO_TOWER,
         text_config=_text(tokenizer),
         audio_token_index=processor.audio_token_id,
     )

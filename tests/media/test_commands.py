@@ -15,7 +15,7 @@ from PIL import Image
 from tests.media import files
 from tests.media.families import HAS_TORCHVISION, SMOL_VLM, Family, family
 from tests.media.rows import assert_same_tensors, mixed_chats, own_output, summed_loss
-from tests.processes import command, log_of
+from tests.processes import command, log_of, train
 from tests.samples import ROOT, arguments, chat, write_jsonl
 from tuning_data import DataModule
 
@@ -25,7 +25,7 @@ def saved(monkeypatch):
     """A family's folder. Without torchvision no video processor loads from one, so the command is handed ours."""
 
     def saved(name):
-        if "qwen3_vl" in name and not HAS_TORCHVISION:
+        if hasattr(family(name).processor, "video_processor") and not HAS_TORCHVISION:
             monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: family(name).processor)
         return family(name).saved("model")
 
@@ -39,6 +39,19 @@ def test_each_recipe_trains(saved, recipe, name):
     assert command("train", f"recipes/{recipe}.yaml", "--model", saved(name), *quick) == 0
     assert [entry["step"] for entry in log_of(f"out/{recipe}") if "train_loss" in entry] == [2]
     assert Path("out", recipe, "processor_config.json").exists()
+
+
+def test_of_a_model_that_also_speaks_the_part_that_writes_is_trained_on_all_three_media(of, saved):
+    rows, whole = mixed_chats(9, ("image", "audio", "video")), family("qwen2_5_omni")
+    data = of("qwen2_5_omni", rows)
+    for row, served in zip(rows, data.train_dataset):
+        assert_same_tensors(data.collator([served]), own_output(whole.processor, row))
+    assert train(saved("qwen2_5_omni"), rows, training={"learning_rate": 0, "per_device_train_batch_size": 9}) == 0
+    weights, expected = (
+        transformers.AutoModelForMultimodalLM.from_pretrained("out").state_dict(),
+        whole.model().thinker.state_dict(),
+    )
+    assert weights.keys() == expected.keys() and all(weights[name].equal(own) for name, own in expected.items())
 
 
 def test_smolvlms_own_processor_packs_exactly(of):

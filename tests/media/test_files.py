@@ -17,7 +17,8 @@ from tests.media.families import HAS_TORCHVISION, family
 from tests.media.rows import assert_same_tensors, own_output
 from tests.samples import chat, write_jsonl
 from tuning_data import ConfigError, DataError
-from tuning_data.media import IMAGES, tracks
+from tuning_data.errors import BadRow
+from tuning_data.media import IMAGES, MEDIA, tracks
 from tuning_data.media.processor import MediaProcessor
 
 FAMILY = {"image": "qwen3_vl", "video": "qwen3_vl", "audio": "qwen2_audio"}
@@ -50,6 +51,26 @@ def test_a_missing_empty_or_damaged_file_is_a_bad_row(of, name):
     assert report.rows_kept == 2
     for line, (path, message) in enumerate(zip(paths[1:], report.bad_rows, strict=True), 2):
         assert f"a.jsonl:{line}: the {kind} {path} cannot be read" in message
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", [*WHOLE, "a.gif", "a.tiff", "a.bmp"])
+def test_a_file_with_changed_bytes_is_a_bad_row_or_loads_at_its_measured_size(name):
+    kind, write = WHOLE.get(name, ("image", files.image))
+    medium, rng = next(each for each in MEDIA if each.kind == kind), random.Random(0)
+    content, processor, refused = Path(write(name)).read_bytes(), family(FAMILY[kind]).processor, 0
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 25))):
+        changed = bytearray(content)
+        for _ in range(rng.randint(1, 6)):
+            changed[rng.randrange(min(rng.choice((60, 600, len(content))), len(content)))] = rng.randrange(256)
+        Path(name).write_bytes(changed)
+        try:
+            size = medium.measure(name, processor)
+        except BadRow:
+            refused += 1
+        else:
+            assert medium.load(name, processor).size == size
+    assert refused
 
 
 def test_a_huge_image_is_refused_by_its_header(of):

@@ -112,7 +112,15 @@ def test_a_model_that_is_only_named_gets_no_untried_packs(of, caplog):
 def test_trainers_report_the_loss_of_unpacked_rows(of, trainer, config, streaming):
     rows, losses = mixed_chats(6, ("image", "video")), []
     for packing in (False, True):
-        data = of("qwen3_vl", rows, packing=packing, max_length=1400, streaming=streaming, eval_datasets=[rows])
+        data = of(
+            "qwen3_vl",
+            rows,
+            packing=packing,
+            max_length=1400,
+            streaming=streaming,
+            eval_datasets=[rows],
+            track=streaming,
+        )
         sizes = {f"per_device_{kind}_batch_size": 1 if packing else 6 for kind in ("train", "eval")}
         args = arguments(*filter(None, [config]), max_steps=2, **sizes, dataloader_num_workers=int(packing))
         own = trainer(**data.trainer_kwargs(family("qwen3_vl").model(), args))
@@ -132,6 +140,9 @@ def test_a_pack_holds_exactly_the_media_of_its_tokens(of, seed):
     rows = mixed_chats(15, ("image", "video"), seed)
     data, plain = of("qwen2_vl", rows, batch_tokens=500, **keys), of("qwen2_vl", rows, **keys | {"packing": False})
     kwargs = data.trainer_kwargs(family("qwen2_vl").model(), arguments())
+    streamed = of("qwen2_vl", rows, batch_tokens=500, streaming=True, **keys)
+    trained = sum(label != -100 for row in plain.train_dataset for label in row["labels"])
+    assert sum((streamed.collator([row])["labels"] != -100).sum() for row in streamed.train_dataset) == trained
     assert len(batches_of(kwargs, 1)) < len(plain.train_dataset)
     for column in ("images", "videos"):
         served, expected = (chain(*each[column]) for each in (kwargs["train_dataset"], plain.train_dataset))

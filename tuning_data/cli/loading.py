@@ -125,7 +125,8 @@ def model_config(recipe: Recipe) -> Any:
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         return None
     with loading("config", name):
-        return AutoConfig.from_pretrained(name, **hub_options(recipe))
+        config = AutoConfig.from_pretrained(name, **hub_options(recipe))
+    return getattr(config, "thinker_config", None) or config  # of a model that also speaks, the part that writes
 
 
 def takes_media(config: Any) -> bool:

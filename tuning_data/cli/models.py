@@ -150,6 +150,8 @@ def _loading_options(recipe: Recipe, options: Any, args: Any) -> dict[str, Any]:
 
 def _load_base(recipe: Recipe, config: Any, peft_task: str, options: dict[str, Any]) -> Any:
     options = options | ({"num_labels": 1} if peft_task == "SEQ_CLS" else {})
+    if config.model_type.endswith("_thinker"):  # the folder's own config may be of the whole model
+        options["config"] = copy.deepcopy(config)
     with loading("weights", recipe.model["model_name_or_path"]):
         return _auto_class(config, peft_task).from_pretrained(recipe.model["model_name_or_path"], **options)
 
@@ -161,7 +163,9 @@ def _auto_class(config: Any, peft_task: str) -> Any:
         return transformers.AutoModelForMultimodalLM
     if getattr(config, "vision_config", None) is not None:  # a model with code of its own names this one
         return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    is_listed_so = takes_media(config) and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    is_seq2seq = config.is_encoder_decoder or is_listed_so  # as some decoder-only models for audio are
+    return transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
 
 
 def _check_adapter(recipe: Recipe, trainer: StockTrainer, tokenizer: Any) -> None:

@@ -54,12 +54,11 @@ def _opened_image(reference: str, media_dir: str | None) -> Iterator[Any]:
     images = _pillow().Image
     with opened(reference, "image", media_dir, SyntaxError) as file:
         try:
-            image = images.open(file)
+            if (image := images.open(file)).format == "EPS":
+                raise Unreadable("PostScript is a program, and is not run")
+            yield image
         except images.DecompressionBombError:
             raise PastLimit(f"has over {2 * images.MAX_IMAGE_PIXELS:,} pixels. Scale it down") from None
-        if image.format == "EPS":
-            raise Unreadable("PostScript is a program, and is not run")
-        yield image
 
 
 def _pillow() -> ModuleType:
