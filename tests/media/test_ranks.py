@@ -49,3 +49,23 @@ def test_a_line_with_media_is_not_split_among_devices(of):
     args.parallelism_config = ParallelismConfig(cp_size=2)
     with pytest.raises(ConfigError, match="images are refused, as context and sequence parallelism"):
         of("llava", mixed_chats(3)).trainer_kwargs(family("llava").model(), args)
+
+
+def test_media_whose_features_have_one_name_never_meet_in_a_batch(of, monkeypatch):
+    """SmolVLM2 takes a video for a run of images."""
+    processor = family("qwen3_vl").processor
+    call = type(processor).__call__
+
+    def with_one_name(self, **keys):
+        return {name.removesuffix("_videos"): own for name, own in call(self, **keys).items()}
+
+    monkeypatch.setattr(type(processor), "__call__", with_one_name)
+    images, videos = (mixed_chats(2, (kind,)) for kind in ("image", "video"))
+    with pytest.raises(ConfigError, match="images and videos under the same names"):
+        of(processor, images + videos).train_dataloader(1)
+    with pytest.raises(ConfigError, match="under the same names"):
+        list(of(processor, images + videos, streaming=True).train_dataloader(4))
+    data = of(processor, videos, streaming=True)
+    rows = list(data.train_dataset)
+    monkeypatch.setattr("tuning_data.adapters.serving.has_other_ranks", lambda: True)
+    assert all(len(data.collator([row]).keys() & {"image_grid_thw", "video_grid_thw"}) == 1 for row in rows)

@@ -114,7 +114,11 @@ class Serving:
 
     def _collator(self, name: str, pad_token_id: int, **changes: Any) -> Any:
         collator = getattr(collators, name)(**self.task.collator_options(pad_token_id) | changes)
-        if isinstance(collator, collators.MediaCollator) and has_other_ranks():
+        if not isinstance(collator, collators.MediaCollator):
+            return collator
+        if not isinstance(self.train, Stream):  # whose first rows need not be read for this
+            collator.media.refuse_clashing(self.media)
+        if has_other_ranks():
             collator.stand_ins = [each for each in self.possible_media if each not in self.task.media_refusals]
         if isinstance(collator, collators.PackedMediaCollator) and collator.media.may_need_position_axes:
             collator.unpacked = dict.fromkeys(self.task.taken_media, NEEDS_THE_MODEL)  # a stream may yet bring some

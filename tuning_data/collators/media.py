@@ -45,15 +45,15 @@ class MediaCollator:
             loaded = [[self.media.load(own, self.media_dir) for own in _references(row)] for row in rows]
         except BadRow as error:
             raise DataError(f"Since the data was prepared, {error}") from None
-        rows = list(rows)
+        rows, present = list(rows), [medium for own in loaded for document in own for medium in document]
+        self.media.refuse_clashing(present)
         for medium in self.stand_ins:
-            if not any(medium in document for own in loaded for document in own):
+            if not any(self.media.have_one_tower(medium, each) for each in present):
                 shortest = min(range(len(rows)), key=lambda at: len(rows[at]["input_ids"]))
                 noise, ids = self._noises[medium]
-                rows[shortest], loaded[shortest][-1] = (
-                    _with_tail(rows[shortest], ids),
-                    {**loaded[shortest][-1], **noise},
-                )
+                rows[shortest] = _with_tail(rows[shortest], ids)
+                loaded[shortest][-1] = {**loaded[shortest][-1], **noise}
+                present.append(medium)
         return self.batch_of(rows, [document for own in loaded for document in own])
 
     def batch_of(self, rows: Sequence[Row], loaded: list[Loaded]) -> Batch:

@@ -1,12 +1,14 @@
 """A model's processor, as the rest of the package uses it. No code here knows one family of models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from tuning_data.errors import ConfigError
 from tuning_data.hashing import digest
 from tuning_data.media import MEDIA, Medium
 
@@ -22,6 +24,7 @@ class MediaProcessor:
 
     def __init__(self, processor: Any) -> None:
         self.processor, self.name = processor, type(processor).__name__
+        self._names: dict[Medium, set[str]] = {}
         tokens = {medium: getattr(processor, f"{medium.kind}_token", None) for medium in MEDIA}
         # For each medium that it takes, what a chat template writes in its place.
         self.placeholders = {each: str(token) for each, token in tokens.items() if token and each.part_of(processor)}
@@ -51,6 +54,23 @@ class MediaProcessor:
         """A small image, sound or video that is the same each time, and its tokens."""
         loaded = {medium: [medium.noise(np.random.default_rng(scale), scale, self.processor)]}
         return loaded, self.tensors([loaded])["input_ids"][0].numpy()
+
+    def have_one_tower(self, first: Medium, second: Medium) -> bool:
+        """Whether their features have the same names, as where a video is taken for a run of images."""
+        return first == second or not self._feature_names(first).isdisjoint(self._feature_names(second))
+
+    def refuse_clashing(self, media: Iterable[Medium]) -> None:
+        for first, second in combinations(dict.fromkeys(media), 2):
+            if self.have_one_tower(first, second):
+                raise ConfigError(
+                    f"{self.name} gives {first.plural} and {second.plural} under the same names, so in one batch it "
+                    "would keep only one kind. Train them in runs of their own."
+                )
+
+    def _feature_names(self, medium: Medium) -> set[str]:
+        if medium not in self._names:
+            self._names[medium] = self.tensors([self.noise(medium)[0]]).keys() - OF_TEXT
+        return self._names[medium]
 
     def parts_for(self, template: Any) -> dict[str, list[dict[str, Any]]]:
         """By kind, the forms of a content part that the template may know. Some know it by the key of its file."""

@@ -109,9 +109,11 @@ class RecordReader:
 
     def _with_media(self, record: Record, found: Found) -> Record:
         cells = {medium: found.use(medium.column) for medium in MEDIA if medium.column in found}
-        if self._kind is RecordReader.prompt_only and self._has_processor:  # which has passed every column on
-            record = {name: own for name, own in record.items() if name not in map(found.theirs.get, MEDIA_COLUMNS)}
-        return self._media.added_to(record, cells, has_parts=self._messages.met_media)
+        if self._kind is not RecordReader.prompt_only or not self._has_processor:
+            return self._media.added_to(record, cells, has_parts=self._messages.met_media)
+        # This kind has passed on all of the row's other columns, whatever they hold.
+        others = {name: own for name, own in record.items() if name not in map(found.theirs.get, MEDIA_COLUMNS)}
+        return others | self._media.added_to({"prompt": record["prompt"]}, cells, has_parts=self._messages.met_media)
 
     def _misfit(self, found: Found, row: Record) -> str:
         fitting = []
