@@ -9,6 +9,7 @@ import wave
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from PIL import Image
 
@@ -64,6 +65,9 @@ def test_smolvlms_own_processor_packs_exactly(of):
     rows, model = mixed_chats(3), Family(processor, config).model()
     plain, packed = of(processor, rows), of(processor, rows, packing=True).trainer_kwargs(model, arguments())
     assert_same_tensors(plain.collator([plain.train_dataset[2]]), own_output(processor, rows[2]))
+    with torch.device("meta"):  # as `train` tries it first. Only some parts of its config name a dtype
+        weightless = transformers.AutoModelForMultimodalLM.from_config(config)
+    assert len(of(processor, rows, packing=True).trainer_kwargs(weightless, arguments())["train_dataset"]) == 1
     (pack,) = packed["train_dataset"]
     loss, expected = (
         summed_loss(model, [each])

@@ -117,14 +117,20 @@ def test_train_then_evaluate(pairs, capsys, stage):
     assert after["accuracy"] == 1 if stage == "dpo" else after["bad_loss"] > before["bad_loss"]
 
 
+def test_a_prompts_other_columns_stay_as_they_are(of, pairs):
+    others = {"chosen": [1], "completion": "<image>"}
+    (row,) = of("llava", [{"prompt": "<image>", "image": "media/1.png", **others}], stage="prompt").train_dataset
+    assert {name: row[name] for name in others} == others
+
+
 @pytest.mark.parametrize("keys", [{}, {"track": True}])
 def test_grpo_shows_the_model_each_prompts_image(of, pairs, keys):
     seen, model = [], family("llava").model()
     model.generation_config.suppress_tokens = [family("llava").processor.image_token_id]
     model.model.vision_tower.register_forward_hook(lambda *_: seen.append(1))
-    rows = [{"prompt": "<image>Which?", "image": f"{at}.png", "answer": at, "chosen": [at]} for at in (1, 2)]
+    rows = [{"prompt": "<image>Which?", "image": f"{at}.png", "answer": at} for at in (1, 2)]
     data = of("llava", rows, stage="prompt", media_dir="media", deduplicate=True, **keys)
-    assert data.train_dataset.column_names == ["prompt", "answer", "chosen", "images"] and len(data.train_dataset) == 2
+    assert data.train_dataset.column_names == ["prompt", "answer", "images"] and len(data.train_dataset) == 2
     args = arguments(
         trl.GRPOConfig, max_steps=1, num_generations=2, per_device_train_batch_size=4, max_completion_length=3
     )

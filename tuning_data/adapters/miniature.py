@@ -21,7 +21,7 @@ def miniature_of(model: Any, attention: str) -> Any:
     config, new_ids = shrunk(model.config, attention), dict[int, int]()
     if config.sub_configs and model.config.get_text_config().vocab_size > _VOCABULARY:
         _renumber_tokens(config, new_ids)
-    miniature = type(model)(config)
+    miniature = type(model)(config).float()  # each part would take the dtype of its own config
     if new_ids:
         miniature.register_forward_pre_hook(partial(_with_new_ids, new_ids), with_kwargs=True)
     return miniature
