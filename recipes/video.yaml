@@ -1,5 +1,8 @@
 # Conversations with video. It needs the extra `media`; and the model's processor needs torchvision and num2words.
-model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+model:
+  model_name_or_path: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+  use_peft: true
+  lora_target_modules: [gate_proj, up_proj, down_proj]  # the tower has none of these
 data:
   datasets:
     - path: recipes/data/media/moves.jsonl
@@ -9,9 +12,10 @@ data:
   packing: true
 training:
   output_dir: out/video
-  num_train_epochs: 2
+  num_train_epochs: 3
   per_device_train_batch_size: 1
   per_device_eval_batch_size: 1
-  learning_rate: 5e-5
+  learning_rate: 1e-3
+  activation_checkpointing: false
   logging_steps: 1
   save_total_limit: 1

@@ -12,6 +12,7 @@ from tests.samples import ROOT, SMOL, chat, chats, numbered, tiny_llama, tiny_t5
 
 CACHE = "data.cache_dir=cache"
 QUICK = CACHE, "training.max_steps=2", "training.report_to=none"
+FOR_OTHER_MODELS = "ul2", "images", "audio", "video"  # which have tests of their own
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,7 @@ def recipes(in_own_folder):
 @pytest.mark.parametrize(
     "words",
     [
-        *([path.stem] for path in sorted((ROOT / "recipes").glob("*.yaml")) if path.stem != "ul2"),
+        *([path.stem] for path in sorted((ROOT / "recipes").glob("*.yaml")) if path.stem not in FOR_OTHER_MODELS),
         ["grpo", "trainer=rloo"],
         ["sft", "trainer=trainer", "model.use_peft=true"],
     ],

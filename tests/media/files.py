@@ -35,15 +35,17 @@ def encoded_sound(path, codec, samples, rate=48_000, bits=128_000, **options):
     return str(path)
 
 
-def video(path, frames=12, fps=4, width=64, height=32, codec="mpeg4", seed=0, turn=0, **options):
+def video(path, frames=12, fps=4, width=64, height=32, codec="mpeg4", seed=0, turn=0, gap=1, **options):
     rng = np.random.default_rng(seed)
     with av.open(str(path), "w", options=options) as file:
         stream = file.add_stream(codec, rate=fps, width=width, height=height, pix_fmt="yuv420p")
         if turn:
             stream.set_display_rotation(turn)
-        for _ in range(frames):
+        for number in range(frames):
             pixels = rng.integers(0, 256, (height, width, 3), np.uint8)
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = number * gap
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
     return str(path)
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 
 from tests.media import files
 from tests.media.families import HAS_TORCHVISION, SMOL_VLM, Family, family
@@ -53,6 +54,22 @@ def test_of_a_model_that_also_speaks_the_part_that_writes_is_trained_on_all_thre
         whole.model().thinker.state_dict(),
     )
     assert weights.keys() == expected.keys() and all(weights[name].equal(own) for name, own in expected.items())
+
+
+def test_weights_that_are_saved_under_other_names_resume_and_come_back_as_the_best(saved):
+    rows, model = mixed_chats(3), saved("llava")
+    training = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "learning_rate": 1e-2}
+    assert train(model, rows, training=training) == 0
+    assert (
+        train(model, rows, training=training | {"output_dir": "again", "resume_from_checkpoint": "out/checkpoint-2"})
+        == 0
+    )
+    best = {"output_dir": "best", "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
+    worst = {"metric_for_best_model": "loss", "greater_is_better": True}
+    assert train(model, rows, data={"eval_datasets": ["rows.jsonl"]}, training=training | best | worst) == 0
+    for folders in ("out", "again"), ("best", "best/checkpoint-1"):
+        first, second = (load_file(f"{folder}/model.safetensors") for folder in folders)
+        assert all(weights.equal(second[name]) for name, weights in first.items())
 
 
 def test_smolvlms_own_processor_packs_exactly(of):

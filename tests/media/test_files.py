@@ -79,6 +79,35 @@ def test_a_huge_image_is_refused_by_its_header(of):
         of("llava", [row_with("image", "a.pbm")]).prepare()
 
 
+def test_deep_greys_are_a_bad_row_and_inks_are_not(of):
+    assert len(of("llava", [row_with("image", Image.new("CMYK", (9, 9)))]).train_dataset) == 1
+    with pytest.raises(DataError, match="would turn white"):
+        of("llava", [row_with("image", Image.new("I;16", (9, 9), 4000))]).prepare()
+
+
+def test_what_a_processor_takes_of_audio(of, monkeypatch):
+    """Some want exactly one clip for each text, some cannot stack two, and some take none."""
+    processor, most = family("qwen2_audio").processor, 2
+    call, rows = (
+        type(processor).__call__,
+        [row_with("audio", files.wav("a.wav", files.tone(1, 16_000))), chat("a", "b")],
+    )
+
+    def choosy(self, text, audio, **keys):
+        if not len(text) == len(audio) <= most:
+            raise ValueError("No.")
+        return call(self, text=text, audio=audio, **keys)
+
+    monkeypatch.setattr(type(processor), "__call__", choosy)
+    data = of(processor, rows)
+    assert len(data.collator(list(data.train_dataset))["input_features"]) == 1
+    with pytest.raises(DataError, match="cannot put these rows' media in one batch"):
+        data.collator([data.train_dataset[0]] * 3)
+    most = 0
+    with pytest.raises(ConfigError, match="takes no audio clips beside a rendered text"):
+        of(processor, [row_with("audio", files.wav("b.wav", files.tone(0.5, 16_000)))], on_bad_row="skip").prepare()
+
+
 def test_a_length_that_no_header_states_is_limited_too(of, monkeypatch):
     monkeypatch.setattr(tracks, "MAX_SECONDS", 1)
     with pytest.raises(DataError, match="is longer than"):

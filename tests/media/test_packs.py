@@ -101,6 +101,26 @@ def test_without_a_model_packs_stay_exact(of, caplog, name, is_packed):
     assert_as_alone(family(name).model(), batches, of(name, rows))
 
 
+def test_text_gets_all_axes_only_where_the_model_needs_them(of):
+    for name, dimensions in ("qwen2_vl", 3), ("qwen3_vl", 2):
+        model = family(name).model()
+        batches = batches_of(of(name, chats(3), packing=True).trainer_kwargs(model, arguments()), 1)
+        assert batches[0]["position_ids"].ndim == dimensions
+        assert_as_alone(model, batches, of(name, chats(3)))
+
+
+def test_media_that_pack_only_by_themselves_are_refused(of):
+    """Omni's positions need the lengths of sounds and videos, under names that the batch does not have."""
+    model, rows = family("qwen2_5_omni").model().thinker, mixed_chats(3)
+    assert_as_alone(
+        model,
+        batches_of(of("qwen2_5_omni", rows, packing=True).trainer_kwargs(model, arguments()), 1),
+        of("qwen2_5_omni", rows),
+    )
+    with pytest.raises(ConfigError, match="audio clips cannot be packed"):
+        of("qwen2_5_omni", mixed_chats(3, ("image", "audio")), packing=True).trainer_kwargs(model, arguments())
+
+
 def test_a_model_that_is_only_named_gets_no_untried_packs(of, caplog):
     data = of("llava", mixed_chats(6), packing=True, max_length=1200)
     (batch,) = batches_of(data.trainer_kwargs("a name", arguments(SFTConfig)), 1)

@@ -162,6 +162,14 @@ def test_what_the_trainer_would_lose_is_a_bad_row(of, pairs, change, keys, messa
         of("qwen2_vl", [pairs[0] | change], stage="dpo", media_dir="media", **keys).prepare()
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_tools_that_the_trainer_would_leave_out_are_refused(of, pairs, streaming):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": {}}}]
+    data = of("qwen3_vl", [pairs[0], TEXT_PAIR | {"tools": tools}], stage="dpo", media_dir="media", streaming=streaming)
+    with pytest.raises(ConfigError, match="Where rows have images, TRL's trainers do not show a row's `tools`"):
+        list(data.train_dataset) if streaming else dpo(data, "qwen3_vl")
+
+
 def test_orpo_takes_no_images(of, pairs):
     from trl.experimental.orpo import ORPOConfig
 

@@ -34,14 +34,17 @@ def test_a_rank_without_media_keeps_in_step_and_changes_no_gradient(of):
         ({"streaming": True}, {"videos": None}, {"pixel_values"}),
     ],
 )
-def test_only_media_that_rows_may_have_get_a_stand_in(of, monkeypatch, keys, columns, features):
+def test_only_media_that_rows_may_have_get_a_stand_in(of, monkeypatch, caplog, keys, columns, features):
     data = of("qwen3_vl", {"path": chats(2), "columns": columns}, **keys)
     rows = list(data.train_dataset)
     monkeypatch.setattr("tuning_data.adapters.serving.has_other_ranks", lambda: True)
     batch = data.collator(rows)
     assert {name for name in batch if name.startswith("pixel")} == features
     assert (batch["labels"] != -100).sum() == sum(label != -100 for row in rows for label in row["labels"])
-    assert torch.isfinite(family("qwen3_vl").model()(**batch).loss)
+    model = family("qwen3_vl").model()
+    assert torch.isfinite(model(**batch).loss)
+    data.trainer_kwargs(model, arguments(max_steps=1))
+    assert ("save that work with `columns: {images: null" in caplog.text) == bool(features)
 
 
 def test_a_line_with_media_is_not_split_among_devices(of):
@@ -61,9 +64,9 @@ def test_media_whose_features_have_one_name_never_meet_in_a_batch(of, monkeypatc
 
     monkeypatch.setattr(type(processor), "__call__", with_one_name)
     images, videos = (mixed_chats(2, (kind,)) for kind in ("image", "video"))
-    with pytest.raises(ConfigError, match="images and videos under the same names"):
+    with pytest.raises(ConfigError, match="images and videos the same names or tokens"):
         of(processor, images + videos).train_dataloader(1)
-    with pytest.raises(ConfigError, match="under the same names"):
+    with pytest.raises(ConfigError, match="the same names or tokens"):
         list(of(processor, images + videos, streaming=True).train_dataloader(4))
     data = of(processor, videos, streaming=True)
     rows = list(data.train_dataset)

@@ -51,7 +51,7 @@ def test_every_form_gives_the_same_batch(of):
     parts = {"type": "video", "video": path}, {"type": "video_url", "video_url": {"url": path}}
     rows = [{"messages": [user([part, {"type": "text", "text": "Where to?"}]), reply("Left.")]} for part in parts]
     for source in (
-        [*rows, ROW | {"video": content}],
+        [*rows, ROW | {"video": content}, ROW | {"videos": np.array([path], object)}],
         datasets.Dataset(stored.data, datasets.DatasetInfo(features=features)),
     ):
         data = of("qwen3_vl", source)
@@ -92,6 +92,20 @@ def test_a_list_of_images_is_a_video_of_which_all_are_kept(of):
         of("qwen3_vl", [ROW | {"videos": [frames]}], media_dir="media").prepare()
 
 
+def test_a_variable_frame_rate_is_taken_from_the_frames_times():
+    path = files.video("a.mkv", frames=21, fps=30, gap=15)
+    assert VIDEO.measure(path, sampling()).fps == pytest.approx(2)
+
+
+def test_media_in_a_tools_result(of):
+    call = reply("", tool_calls=[{"type": "function", "function": {"name": "look", "arguments": {}}}])
+    parts = [{"type": "image", "path": files.image("a.png")}, {"type": "video", "video": files.video("a.mp4")}]
+    (row,) = of(
+        "qwen3_vl", [{"messages": [user("a"), call, {"role": "tool", "content": parts}, reply("b")]}]
+    ).train_dataset
+    assert (row["images"], row["videos"]) == (["a.png"], ["a.mp4"])
+
+
 def test_a_phones_video_is_turned_upright():
     processor = sampling(do_sample_frames=False)
     clip = VIDEO.load(files.video("turned.mp4", turn=90), processor)
@@ -114,10 +128,12 @@ def test_limits(of, monkeypatch, processor, options, message):
         of(sampling(**processor), [ROW | {"videos": [files.video("a.mp4", **options)]}]).prepare()
 
 
-@pytest.mark.parametrize("text", ["How do I use the <video> tag?", "<video>\n<source src=a.mp4></video>"])
+@pytest.mark.parametrize(
+    "text", ["How do I use the <video> tag?", "Explain the tag <video>", "<video>\n<source src=a.mp4></video>"]
+)
 def test_a_text_about_html_stays_text(of, text):
     for name, notes in ("qwen3_vl", 1), ("llava", 0):
-        data = of(name, [chat(text, "Write <video>"), chat("<audio>", "b")])
+        data = of(name, [chat(text, "Write <video>"), chat("<audio>", "b") | {"image": False, "videos": {}}])
         assert text in family(name).processor.tokenizer.decode(data.train_dataset[0]["input_ids"])
         assert len(data.report.datasets["rows"].notes) == notes
 
@@ -125,6 +141,7 @@ def test_a_text_about_html_stays_text(of, text):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
+        ({"text": "<video>", "video": "a.mp4"}, "only a conversation can hold them"),
         (ROW, "1 <video> marks, and the row has 0 videos"),
         (chat("a", "b") | {"videos": ["a.mp4"]}, "0 <video> marks, and the row has 1 videos"),
         (chat("<video>", "<video>") | {"videos": ["a.mp4"] * 2}, "a reply holds a video"),

@@ -277,7 +277,7 @@ def call_turn(**more):
         ([reply("a", loss_weight=0.5)], "`loss_weight` of message 1 .* trained or not"),
         ([reply("a", loss_scale=2)], "`loss_scale`"),
         ([user([{"type": "tool_use", "name": "f", "input": {}}])], "Only the assistant makes calls"),
-        ([user([{"inlineData": {"mimeType": "audio/wav", "data": "AA"}}])], "'audio/wav'"),
+        ([user([{"inlineData": {"mimeType": "application/pdf", "data": "AA"}}])], "'application/pdf'"),
         ([{"type": "web_search_call", "id": "a"}], "'web_search_call'. Only calls of functions"),
     ],
 )

@@ -1,7 +1,7 @@
 """How rows become batches for one model and trainer: the collator, its padding, and whether packs are safe."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainerCallback
@@ -59,9 +59,7 @@ def batching_for(
 
 def _packed(serving: Serving, pad_token_id: int, media: MediaCheck) -> Any:
     collator = serving.collator_for(pad_token_id, packed=True)
-    if not isinstance(collator, PackedMediaCollator):
-        return collator
-    return replace(media.suited(collator), has_axes_for_text=bool(serving.media))
+    return media.suited(collator) if isinstance(collator, PackedMediaCollator) else collator
 
 
 def _can_flatten_media(serving: Serving, collator: Any, args: Any) -> bool:

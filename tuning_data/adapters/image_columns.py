@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Image
 
+from tuning_data.adapters.stock_trainers import unshown_tools
 from tuning_data.errors import BadRow, DataError
 from tuning_data.media import IMAGES
 from tuning_data.media.references import reference_to_bytes
@@ -50,6 +51,8 @@ def with_images_decoded(stream: Any, media_dir: str | None, *, has_images: bool)
 
 
 def _decoded(feature: ImageFile, row: dict[str, Any]) -> dict[str, Any]:
+    if row.get("tools"):
+        raise unshown_tools(has_images=True)
     return {"images": [feature.decode_example(file) for file in row.get("images") or ()]}
 
 

@@ -30,7 +30,7 @@ _KERNELS_WITHOUT_BOUNDARIES = "mamba_selective_scan", "chunk_kimi_delta_attentio
 class PackCheck(TrainerCallback):
     """Refuses packs that would leak. As a callback, it sees the model once the trainer has loaded and wrapped it.
 
-    It also tells `collator` whether the model needs each batch as a single line.
+    It also tells `collator` whether the model needs each batch as a single line, or text with all its position axes.
     """
 
     def __init__(
@@ -67,7 +67,11 @@ class PackCheck(TrainerCallback):
             return "ALiBi's biases ignore `position_ids`, so far into a pack they lose their precision"
         # The kernels of other kinds of layer take one line only, and so does flash attention under Ulysses.
         self._collator.flatten = bool(unusual_layers(inner)) or parallelism_of(args).sp_enabled
-        if fault := self._fault(inner, args):
+        fault = self._fault(inner, args)
+        if fault and isinstance(self._collator, PackedMediaCollator) and self._collator.position_axes:
+            self._collator.has_axes_for_text = True
+            fault = self._fault(inner, args)
+        if fault:
             return _explained(inner, fault)
         self._passed = id(model)
         return None

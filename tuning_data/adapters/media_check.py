@@ -45,7 +45,7 @@ class MediaCheck:
         return replace(collator, **self._layout, unpacked=self._pack_faults)
 
     def _try_packs(self, media: Sequence[Medium], pack_length: int) -> None:
-        if self._model is None or not media:
+        if self._model is None or not self._task.taken_media:
             self._pack_faults = dict.fromkeys(media, "packs cannot be tried on a model that is not loaded yet")
             return
         self._layout = {
@@ -65,9 +65,10 @@ class MediaCheck:
         return is_relative and not any(self._layout.values())
 
     def _faults(self, media: Sequence[Medium], layout: dict[str, Any], pack_length: int) -> dict[Medium, str]:
-        collator, faults = PackedMediaCollator(self._task.processor, 0, **layout), {}
-        for medium in media:
-            trial = partial(fault_with_media, medium=medium, collator=collator, pack_length=pack_length)
+        collator, faults = PackedMediaCollator(self._task.processor, 0, **layout), dict[Medium, str]()
+        for at, medium in enumerate(media):
+            passed = [each for each in media[:at] if each not in faults]
+            trial = partial(_fault_beside, medium=medium, passed=passed, collator=collator, pack_length=pack_length)
             if fault := self._why_flash_differs(medium) or outcome_on(self._model, self._args, trial):
                 faults[medium] = fault
         return faults
@@ -84,6 +85,14 @@ class MediaCheck:
             return miniature_of(self._model, "eager").to(self._args.device)
 
         return outcome_of(trial, subject, f"a trial of {type(self._model).__name__}", self._model, self._args)
+
+
+def _fault_beside(
+    model: Any, medium: Medium, passed: list[Medium], collator: MediaCollator, pack_length: int
+) -> str | None:
+    """Some models pack each medium by itself, and not two in one batch."""
+    others = [each for each in passed if not collator.media.have_one_tower(each, medium)]
+    return fault_with_media(model, medium, others, collator, pack_length)
 
 
 def _why_none(task: Task, args: Any) -> str | None:

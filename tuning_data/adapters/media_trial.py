@@ -1,5 +1,6 @@
 """Tries media on a model: in a pack, each document must come out as it does alone."""
 
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ from tuning_data.media.processor import Loaded
 _TEXT_TOKENS = 23  # after the medium. Before it, the two documents differ, so that no mask fits both by chance
 
 
-def fault_with_media(model: Any, medium: Medium, collator: MediaCollator, pack_length: int) -> str | None:
-    """What went wrong, if anything. Whatever the model raises is passed on."""
-    (first, of_first), (second, of_second) = (_document(model, medium, collator, scale) for scale in (2, 1))
+def fault_with_media(
+    model: Any, medium: Medium, others: list[Medium], collator: MediaCollator, pack_length: int
+) -> str | None:
+    """What went wrong, if anything, in a pack that holds the `others` too. Whatever the model raises is passed on."""
+    first, of_first = _document(model, [*others, medium], collator, 2)
+    second, of_second = _document(model, [medium], collator, 1)
     pack = {"input_ids": np.concatenate([first, second]), "seq_lengths": [len(first), len(second)]}
     # Nothing is predicted from a document's last token.
     batches = (
@@ -63,17 +67,17 @@ def _run(model: Any, batch: dict[str, Any], stretch: slice) -> _Run:
 
 def attends_both_ways(model: Any, medium: Medium, collator: MediaCollator) -> bool:
     """Whether a layer of the decoder lets some of the medium's tokens see later ones."""
-    ids, loaded = _document(model, medium, collator, 1)
+    ids, loaded = _document(model, [medium], collator, 1)
     with torch.no_grad(), set_for_trial(model, 0):
         run = _run(model, collator.batch_of([{"input_ids": ids}], [loaded]), slice(None))
     return any(mask.triu(1).any() for mask in run.masks)
 
 
-def _document(model: Any, medium: Medium, collator: MediaCollator, scale: int) -> tuple[np.ndarray, Loaded]:
-    loaded, ids = collator.media.noise(medium, scale)
+def _document(model: Any, media: list[Medium], collator: MediaCollator, scale: int) -> tuple[np.ndarray, Loaded]:
+    noises, ids = zip(*(collator.media.noise(medium, scale) for medium in media))
     text = ordinary_ids(model, 3, _TEXT_TOKENS + 5 * scale)[scale].numpy()
     text = text[~np.isin(text, collator.media.token_ids)]
-    return np.concatenate([text[:-_TEXT_TOKENS], ids, text[-_TEXT_TOKENS:]]), loaded
+    return np.concatenate([text[:-_TEXT_TOKENS], *ids, text[-_TEXT_TOKENS:]]), ChainMap(*noises)
 
 
 def _are_positions(tensor: torch.Tensor, length: int) -> bool:

@@ -114,13 +114,19 @@ def refuse_unsupported(pipeline: Pipeline, args: Any) -> None:
         _refuse_differing(pipeline, "chat_template_kwargs", [each.chat_template_kwargs for each in pipeline.leading])
 
 
-def refuse_unshown_tools(trainer: StockTrainer, sets: list[Rows]) -> None:
+def refuse_unshown_tools(trainer: StockTrainer, sets: list[Rows], *, has_images: bool) -> None:
     """Only the rows tell whether they have any."""
-    if trainer.is_experimental and any("tools" in rows.schema.names for rows in sets):
-        raise ConfigError(
-            "The ORPO and CPO trainers do not show a row's `tools` to the chat template. "
-            "Use DPO, or set `columns: {tools: null}`."
-        )
+    if (trainer.is_experimental or has_images) and any("tools" in rows.schema.names for rows in sets):
+        raise unshown_tools(has_images=has_images)
+
+
+def unshown_tools(*, has_images: bool) -> ConfigError:
+    who, remedy = (
+        ("Where rows have images, TRL's", "Train them apart") if has_images else ("The ORPO and CPO", "Use DPO")
+    )
+    return ConfigError(
+        f"{who} trainers do not show a row's `tools` to the chat template. {remedy}, or set `columns: {{tools: null}}`."
+    )
 
 
 def _refuse_for_a_stream(args: Any) -> None:

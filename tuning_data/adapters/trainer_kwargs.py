@@ -14,6 +14,7 @@ from tuning_data.adapters.embeddings import EmbeddingsCallback
 from tuning_data.adapters.media_check import MediaCheck
 from tuning_data.adapters.metric_names import MetricNamesCallback
 from tuning_data.adapters.phase_order import OrderCheck, ReachCheck, never_shuffled, set_for_phases
+from tuning_data.adapters.renamed_weights import RenamedWeightsCallback
 from tuning_data.adapters.serving import Serving, one_or_many
 from tuning_data.adapters.settings import (
     BY_LENGTH,
@@ -64,7 +65,7 @@ def trainer_kwargs(serving: Serving, model: Any, args: Any, media: MediaCheck) -
     callbacks += [BatchLayoutCallback(token_batches.flatten)] if token_batches and not isinstance(train, Stream) else []
     callbacks += [_sharing(serving, model, args)] if pipeline.config.share_prefixes else []
     callbacks += [MetricNamesCallback(list(serving.evaluation))] if len(serving.evaluation) > 1 else []
-    callbacks += [*tracking_callbacks(serving, args), embeddings, stop_tokens]
+    callbacks += [RenamedWeightsCallback(), *tracking_callbacks(serving, args), embeddings, stop_tokens]
 
     if train is None:
         train_dataset = None
@@ -130,7 +131,11 @@ def _processing_class(serving: Serving, args: Any) -> Any:
 def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> None:
     pipeline, trainer = serving.pipeline, trainer_of(serving.task, settings.args)
     train = [] if isinstance(serving.train, Stream | None) else [serving.train]
-    refuse_unshown_tools(trainer, [*train, *serving.evaluation.values()])
+    refuse_unshown_tools(
+        trainer,
+        serving.known_rows if serving.media else [*train, *serving.evaluation.values()],
+        has_images=bool(serving.media),
+    )
     settings.reset("sortish_sampler", "no trainer reads it; `train_sampling_strategy` groups by length")
     if serving.task.serves_text:
         warn_of_other_templates(pipeline)
@@ -162,7 +167,17 @@ def _batching(serving: Serving, settings: Settings, pad_token_id: int, media: Me
     is_indivisible = batching.pack_check or config.batch_tokens or (config.share_prefixes and serving.task.is_causal_lm)
     if (is_indivisible or serving.media) and args.accelerator_config.dispatch_batches:
         settings.set(args.accelerator_config, "dispatch_batches", False, "it would cut up a batch's tensors")
-    has_axes = serving.media and getattr(batching.collator, "position_axes", None)
+    unseen = [each.column for each in getattr(batching.collator, "stand_ins", ()) if each not in serving.media]
+    if unseen and args.process_index == 0:
+        logger.warning(
+            "The stream may yet bring %s, so each batch has a stand-in that keeps the ranks in step. If it never does, "
+            "save that work with `columns: {%s}`.",
+            " and ".join(unseen),
+            ", ".join(f"{column}: null" for column in unseen),
+        )
+    has_axes = getattr(batching.collator, "position_axes", None) and (
+        serving.media or batching.collator.has_axes_for_text
+    )
     if has_axes and is_arguments_of("sft", args) and args.process_index == 0:
         logger.warning("SFTTrainer's `num_tokens` counts a packed token once for each of this model's position axes.")
     return batching

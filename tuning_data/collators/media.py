@@ -15,7 +15,7 @@ from tuning_data.collators.packed import PackedCollator
 from tuning_data.collators.padded import PaddedCollator
 from tuning_data.errors import BadRow, DataError
 from tuning_data.forks import use_one_thread_in_dataloader_worker
-from tuning_data.media import MEDIA_COLUMNS, Medium
+from tuning_data.media import IMAGES, MEDIA_COLUMNS, Medium
 from tuning_data.media.processor import OF_TEXT, TOKEN_TYPES, Loaded, MediaProcessor
 from tuning_data.store.block import IGNORE
 from tuning_data.store.ragged import offsets_of
@@ -59,7 +59,11 @@ class MediaCollator:
     def batch_of(self, rows: Sequence[Row], loaded: list[Loaded]) -> Batch:
         """`loaded` has the media of each document."""
         batch = PaddedCollator(self.pad_token_id, self.pad_to_multiple_of)(rows)
-        return self._with_features(batch, self._features(rows, loaded, loaded)) if any(loaded) else batch
+        if not any(loaded):
+            return batch
+        # Some processors give images a place for each line. Some for audio refuse a text without any.
+        has_only_images = all(medium == IMAGES for own in loaded for medium in own)
+        return self._with_features(batch, self._features(rows, loaded, with_text=has_only_images))
 
     @cached_property
     def media(self) -> MediaProcessor:
@@ -69,9 +73,16 @@ class MediaCollator:
     def _noises(self) -> dict[Medium, tuple[Loaded, np.ndarray]]:
         return {medium: self.media.noise(medium) for medium in self.stand_ins}
 
-    def _features(self, rows: Sequence[Row], loaded: list[Loaded], given: list[Loaded]) -> Any:
-        """The processor's output for those documents that it is `given`, which include all that have media."""
-        output, token_ids = self.media.tensors(given), self.media.token_ids
+    def _features(self, rows: Sequence[Row], loaded: list[Loaded], *, with_text: bool = False) -> Any:
+        """The processor's output for the documents that have media, or `with_text` for all."""
+        given, token_ids = loaded if with_text else list(filter(None, loaded)), self.media.token_ids
+        try:
+            output = self.media.tensors(given)
+        except (ValueError, RuntimeError) as error:
+            raise DataError(
+                f"{self.media.name} cannot put these rows' media in one batch ({str(error)[:200]}). If they are videos "
+                "of different lengths, give its `video_processor` a fixed `num_frames`."
+            ) from error
         made = np.isin(output["input_ids"], token_ids).sum(axis=1)[list(map(bool, given))]
         held = [np.isin(ids, token_ids).sum() for row in rows for ids in _documents(row)]
         for count, needed in zip((count for count, own in zip(held, loaded) if own), made):
@@ -101,7 +112,7 @@ class PackedMediaCollator(MediaCollator):
     flatten: bool = False
     # From a batch with a line for each document, their positions on each axis. None for a model that has one axis.
     position_axes: Callable[[Batch], torch.Tensor] | None = None
-    # Some such models find the documents of a pack only among all axes, so batches of text may need them too.
+    # Some such models find the documents of a pack only among all axes, so their batches of text need them too.
     has_axes_for_text: bool = False
     # Flash attention in a tower would take the text's boundaries for its own. It finds those of one line by itself.
     hides_boundaries: bool = False
@@ -122,7 +133,7 @@ class PackedMediaCollator(MediaCollator):
         batch = PackedCollator(self.pad_token_id, self.pad_to_multiple_of, self.flatten or hides_boundaries)(rows)
         if not (any(loaded) or (self.position_axes and self.has_axes_for_text)):
             return batch
-        output = self._features(rows, loaded, list(filter(None, loaded))) if any(loaded) else {}
+        output = self._features(rows, loaded) if any(loaded) else {}
         if self.position_axes:
             batch["position_ids"] = self._positions(rows, batch["position_ids"], output)
         elif self.runs_positions_on:

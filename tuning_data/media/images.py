@@ -28,6 +28,8 @@ class Images(Medium):
             width, height = image.size
             image.draft("L", (1, 1))  # JPEG still reads every byte, and computes one pixel in 64
             image.load()
+            if image.mode.startswith(("I", "F")) and np.asarray(image).max() > 255:
+                raise Unreadable("its greys have over 8 bits, and would turn white in RGB; scale them down")
             return (height, width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else (width, height)
 
     def load(self, reference: str, processor: Any, media_dir: str | None = None) -> Any:

@@ -1,5 +1,6 @@
 """A model's processor, as the rest of the package uses it. No code here knows one family of models."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
@@ -17,6 +18,7 @@ Loaded = Mapping[Medium, list[Any]]
 
 TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"  # outputs that say which medium each token is of
 OF_TEXT = "input_ids", "attention_mask", *TOKEN_TYPES  # all other outputs are the media's *features*
+_WORD = "Zq"  # that no template writes
 
 
 class MediaProcessor:
@@ -24,7 +26,7 @@ class MediaProcessor:
 
     def __init__(self, processor: Any) -> None:
         self.processor, self.name = processor, type(processor).__name__
-        self._names: dict[Medium, set[str]] = {}
+        self._outputs: dict[Medium, set[str | int]] = {}
         tokens = {medium: getattr(processor, f"{medium.kind}_token", None) for medium in MEDIA}
         # For each medium that it takes, what a chat template writes in its place.
         self.placeholders = {each: str(token) for each, token in tokens.items() if token and each.part_of(processor)}
@@ -38,8 +40,8 @@ class MediaProcessor:
         return self.processor(text=texts, add_special_tokens=False, return_tensors="pt", **options)
 
     def tensors(self, loaded: Sequence[Loaded]) -> Any:
-        """For texts that hold nothing but their media."""
-        texts = ["".join(self.placeholders[medium] * len(items) for medium, items in own.items()) for own in loaded]
+        """For texts that hold nothing but their media, each as the template writes it."""
+        texts = ["".join(self._as_written[medium] * len(items) for medium, items in own.items()) for own in loaded]
         return self(texts, loaded, text_kwargs={"padding": True})
 
     def load(self, references: Mapping[str, Any], media_dir: str | None = None) -> Loaded:
@@ -56,21 +58,25 @@ class MediaProcessor:
         return loaded, self.tensors([loaded])["input_ids"][0].numpy()
 
     def have_one_tower(self, first: Medium, second: Medium) -> bool:
-        """Whether their features have the same names, as where a video is taken for a run of images."""
-        return first == second or not self._feature_names(first).isdisjoint(self._feature_names(second))
+        """Whether they have features of one name, or the same token, as where a video is taken for some images."""
+        return first == second or not self._outputs_of(first).isdisjoint(self._outputs_of(second))
 
     def refuse_clashing(self, media: Iterable[Medium]) -> None:
         for first, second in combinations(dict.fromkeys(media), 2):
             if self.have_one_tower(first, second):
                 raise ConfigError(
-                    f"{self.name} gives {first.plural} and {second.plural} under the same names, so in one batch it "
-                    "would keep only one kind. Train them in runs of their own."
+                    f"{self.name} gives {first.plural} and {second.plural} the same names or tokens, so one batch "
+                    "cannot hold both. Train them in runs of their own."
                 )
 
-    def _feature_names(self, medium: Medium) -> set[str]:
-        if medium not in self._names:
-            self._names[medium] = self.tensors([self.noise(medium)[0]]).keys() - OF_TEXT
-        return self._names[medium]
+    def _outputs_of(self, medium: Medium) -> set[str | int]:
+        """The names of its features, and the ids of the tokens that they fill."""
+        if medium not in self._outputs:
+            loaded, ids = self.noise(medium)
+            self._outputs[medium] = (self.tensors([loaded]).keys() - OF_TEXT) | set(self.token_ids).intersection(
+                ids.tolist()
+            )
+        return self._outputs[medium]
 
     def parts_for(self, template: Any) -> dict[str, list[dict[str, Any]]]:
         """By kind, the forms of a content part that the template may know. Some know it by the key of its file."""
@@ -85,10 +91,20 @@ class MediaProcessor:
                 parts[medium.kind].append(as_text)
         return parts
 
-    def _rendered(self, part: dict[str, Any]) -> str:
+    @cached_property
+    def _as_written(self) -> dict[Medium, str]:
+        """Each placeholder with the template's tokens around it, by which some models find it."""
+        plain, written = self._rendered(), {}
+        for medium, placeholder in self.placeholders.items():
+            text = self._rendered({"type": medium.kind, medium.kind: medium.kind}).partition(_WORD)[0]
+            own = text[len(os.path.commonprefix([text, plain])) :]  # noqa: RUF071 - these are not paths
+            written[medium] = own if own.count(placeholder) == 1 else placeholder
+        return written
+
+    def _rendered(self, *parts: dict[str, Any]) -> str:
         try:
             return self.processor.apply_chat_template(
-                [{"role": "user", "content": [part, {"type": "text", "text": "a"}]}]
+                [{"role": "user", "content": [*parts, {"type": "text", "text": _WORD}]}]
             )
         except Exception:  # a template can raise anything
             return ""

@@ -15,6 +15,7 @@ import numpy as np
 from tuning_data.errors import BadRow, show
 
 _DATA, _FRAMES = "data:", "frames:"
+_PNG_MODES = "1", "L", "LA", "P", "RGB", "RGBA", "I;16"
 _UNDER = f"{os.sep}.{os.sep}"  # between `media_dir` and the row's own path
 
 
@@ -27,7 +28,7 @@ def reference_to(source: Any, kind: str, media_dir: str | None) -> str:
     if isinstance(source, list) and kind == "video" and source:
         return _FRAMES + json.dumps([reference_to(frame, "image", media_dir) for frame in source])
     if hasattr(source, "save"):  # a PIL image
-        source.save(file := io.BytesIO(), "PNG")
+        (source if source.mode in _PNG_MODES else source.convert("RGB")).save(file := io.BytesIO(), "PNG")
         source = file.getvalue()
     if isinstance(source, bytes):
         return reference_to_bytes(source, kind)

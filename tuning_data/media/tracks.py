@@ -43,8 +43,8 @@ class Track:
             if packet.stream is self.stream:
                 yield packet
         # Without a header, FFmpeg guesses the length from the size and the bit rate, and may guess too high.
-        has_stated_size = 0 < self._stated_seconds * (self.stream.bit_rate or 0) / 8 <= self._file_bytes
-        if first <= last < 0.95 * self._stated_seconds - _SLACK_SECONDS and not has_stated_size:
+        has_the_bytes = 0 < self._stated_seconds * (self.stream.bit_rate or 0) / 8 <= self._file_bytes
+        if first <= last < 0.95 * self._stated_seconds - _SLACK_SECONDS and not has_the_bytes:
             raise Unreadable(_CUT_SHORT)
 
     def frames(self) -> Iterator[Any]:
@@ -55,13 +55,13 @@ class Track:
 def opened_track(reference: str, kind: str, media_dir: str | None) -> Iterator[Track]:
     av = pyav()
     with opened(reference, kind, media_dir, av.FFmpegError) as file:
-        size = _whole_size(file)
+        size = _size_if_whole(file)
         # A playlist names other files and URLs, and with no protocol allowed, none is opened.
         with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as container:
             yield Track(container, kind, size)
 
 
-def _whole_size(file: BinaryIO) -> int:
+def _size_if_whole(file: BinaryIO) -> int:
     """FFmpeg takes a WAV that was cut short for a shorter one, so its header is read here."""
     head, size = file.read(8), file.seek(0, io.SEEK_END)
     file.seek(0)

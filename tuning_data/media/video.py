@@ -1,5 +1,6 @@
 """Video, as those of its frames that the processor asks for."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -23,6 +24,8 @@ _ASKING = Lock()  # files are measured in threads, and a tokenizer takes one cal
 
 
 class VideoSize(NamedTuple):
+    """Of the whole video, upright."""
+
     frames: int
     fps: float | None  # None for a list of images, of which all are kept
     width: int
@@ -44,6 +47,8 @@ class Clip(NamedTuple):
 
 
 class Video(Medium):
+    """A size is a `VideoSize`, and a loaded video is a `Clip`."""
+
     kind, column, flag = "video", "videos", RowFlag.HAS_VIDEO
     singular, plural = "a video", "videos"
     processor_parts = ("video_processor",)
@@ -91,14 +96,14 @@ class Video(Medium):
     def _size(self, reference: str, processor: Any, media_dir: str | None) -> VideoSize:
         """It decodes one frame. Not every header states their number, so they are counted."""
         with opened_track(reference, self.kind, media_dir) as track:
-            frames, first = 0, None
+            times, first = [], None
             for packet in track.packets():
-                frames += bool(packet.size) and not packet.is_discard
+                times += [packet.pts] if packet.size and not packet.is_discard else []
                 first = first or next(iter(packet.decode()), None)
-            if first is None:
+            if first is None or not times:
                 raise Unreadable("it has no frames")
             sides = (first.height, first.width) if _quarter_turns(first) % 2 else (first.width, first.height)
-            size = VideoSize(frames, float(track.stream.average_rate or track.stream.guessed_rate), *sides)
+            size = VideoSize(len(times), _frame_rate(track.stream, times), *sides)
             if (kept := len(self._kept(size, processor))) * size.width * size.height > MAX_PIXELS:
                 raise PastLimit(
                     f"has over {MAX_PIXELS:,} pixels in the {kept:,} frames that the processor asks for. "
@@ -140,6 +145,14 @@ def _ids_of_a_chat(processor: Any, **options: Any) -> Any:
         return processor.apply_chat_template(
             [{"role": "user", "content": [part]}], tokenize=True, processor_kwargs=options
         )
+
+
+def _frame_rate(stream: Any, times: list[Any]) -> float:
+    """The header's, unless the frames' times gainsay it, as those of a screen recording do."""
+    stated = float(stream.average_rate or stream.guessed_rate)
+    seconds = 0 if None in times else float((max(times) - min(times)) * stream.time_base)
+    found = (len(times) - 1) / seconds if seconds else stated
+    return stated if math.isclose(found, stated, rel_tol=0.2) else found
 
 
 def _size_of_images(reference: str, sizes: list[tuple[int, int]]) -> VideoSize:

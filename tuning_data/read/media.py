@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tuning_data.config.stages import TASKS, Support
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.media import MEDIA, Medium
@@ -15,6 +17,7 @@ from tuning_data.read.notes import Notes
 from tuning_data.read.shards import Record
 
 _SIDES = "messages", "prompt", "completion", "chosen", "rejected"
+_MARKS = re.compile(rf"(\s*({'|'.join(medium.mark for medium in MEDIA)}))+")
 _LIST_IN_A_CELL = re.compile(r"""\[\s*["'\[\]]""")
 
 
@@ -56,6 +59,8 @@ class MediaReader:
             record = _as_conversation(record)
         sides = [name for name in _SIDES if isinstance(record.get(name), list)]
         messages = [message for name in sides for message in record[name]]
+        if any(listed.values()) and not sides:
+            raise BadRow("the row has media, and only a conversation can hold them. Give it a prompt and a reply.")
         if not (has_parts or any(listed.values()) or any("<" in text for each in messages for text in _texts(each))):
             return record
         references = {}
@@ -105,7 +110,9 @@ def media_of(kept: Sequence[int], messages: list[Message], record: Record) -> Re
 def _as_list(cell: Any, medium: Medium) -> list[Any]:
     if isinstance(cell, str) and _LIST_IN_A_CELL.match(cell):
         return as_structure(cell, list, f"`{medium.column}`")
-    return list(cell) if isinstance(cell, list | tuple) else [] if isinstance(cell, str) and not cell else [cell]
+    cell = cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype.kind in "OU" else cell  # as pandas has a list
+    is_blank = isinstance(cell, str | int | dict) and not cell
+    return list(cell) if isinstance(cell, list | tuple) else [] if is_blank else [cell]
 
 
 def _as_conversation(record: Record) -> Record:
@@ -117,9 +124,9 @@ def _as_conversation(record: Record) -> Record:
 
 
 def _looks_like_a_mark(role: str, text: str, medium: Medium) -> bool:
-    """Marks open or end a line of a prompt. A text about HTML has the tag within a sentence, or closes it."""
-    is_at_an_edge = re.search(rf"(^|>)\s*{medium.mark}|{medium.mark}\s*$", text, re.MULTILINE)
-    return role != "assistant" and bool(is_at_an_edge) and f"</{medium.kind}>" not in text
+    """A forgotten file leaves its mark at the start of a prompt. A text about HTML seldom has the tag there."""
+    opening = _MARKS.match(text)
+    return role != "assistant" and bool(opening and medium.mark in opening[0]) and f"</{medium.kind}>" not in text
 
 
 def _texts(message: Message) -> list[str]:

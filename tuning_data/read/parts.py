@@ -102,7 +102,10 @@ def _is_surely_part(item: Any) -> bool:
     if kind_of(item) == "text":
         return "text" in item or filled(item).keys() == {"type", "value"}
     kind = kind_of(item)
-    return kind in _MEDIA_KINDS and (isinstance(item.get("source"), Mapping) or f"{kind}_url" in item)
+    is_of_transformers = filled(item).keys() <= {"type", kind, "path", "base64"}  # a `url` may be a search's result
+    return kind in _MEDIA_KINDS and (
+        is_of_transformers or isinstance(item.get("source"), Mapping) or f"{kind}_url" in item
+    )
 
 
 def _unwrap(part: dict[str, Any], what: str) -> None:

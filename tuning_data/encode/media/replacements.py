@@ -14,6 +14,7 @@ from tuning_data.media.processor import OF_TEXT, TOKEN_TYPES, Loaded, MediaProce
 from tuning_data.media.references import name_of
 
 _BY_KIND = {medium.kind: medium for medium in MEDIA}
+_REFUSALS = ValueError, RuntimeError, IndexError  # as processors raise them
 _ENDING_SECONDS = 0.1  # so much of a sound's end may be lost to the processor's frames
 
 Sizes = tuple[tuple[Medium, Any], ...]  # of a row's media
@@ -37,7 +38,11 @@ class Replacer:
 
     def for_media(self, text: str, loaded: Loaded) -> list[Replacement]:
         """Raises `BadRow`."""
-        output, replacements = self._run(text, loaded, quick=False)
+        try:
+            output, replacements = self._run(text, loaded, quick=False)
+        except BadRow as error:
+            self._refuse_if_it_takes_none(loaded, str(error))
+            raise
         row, ids = Rendered(text, [], (), 0), np.asarray(output["input_ids"][0])
         if starts := starts_of(replacements, text):
             apply(replacements, starts, row)
@@ -88,6 +93,15 @@ class Replacer:
             raise BadRow(f"{empty.singular} is too short for the processor to give it a token. Remove it.")
         return output, replacements
 
+    def _refuse_if_it_takes_none(self, media: Iterable[Medium], fault: str) -> None:
+        """If it says the same of any other file, the fault is not the row's, and skipping would drop them all."""
+        for medium in media:
+            try:
+                self._processor.noise(medium)
+            except _REFUSALS as error:
+                if (cause := str(error).rstrip(".")) in fault:
+                    raise self._refusal(f"takes no {medium.plural} beside a rendered text ({cause})") from None
+
     def _check_features(self, output: Any, loaded: Loaded) -> None:
         """The collator has only ids, so it gives the processor the media without the text around them."""
         bare = self._processor.tensors([loaded])
@@ -134,7 +148,7 @@ def apply(replacements: list[Replacement], starts: list[int], row: Rendered) -> 
 def _as_bad_row(media: Iterable[Medium]) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RuntimeError, IndexError) as error:
+    except _REFUSALS as error:
         what = " and ".join(medium.plural for medium in media)
         raise BadRow(f"the processor refuses the row's {what}: {str(error).rstrip('.')}.") from None
 
