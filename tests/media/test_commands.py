@@ -20,6 +20,7 @@ from tests.media.rows import assert_same_tensors, mixed_chats, own_output, summe
 from tests.processes import command, log_of, train
 from tests.samples import ROOT, arguments, chat, write_jsonl
 from tuning_data import DataModule
+from tuning_data.cli.models import _auto_class
 
 
 @pytest.fixture
@@ -70,6 +71,14 @@ def test_weights_that_are_saved_under_other_names_resume_and_come_back_as_the_be
     for folders in ("out", "again"), ("best", "best/checkpoint-1"):
         first, second = (load_file(f"{folder}/model.safetensors") for folder in folders)
         assert all(weights.equal(second[name]) for name, weights in first.items())
+
+
+def test_each_kind_of_model_is_loaded_by_a_class_that_knows_it():
+    flamingo = transformers.AutoConfig.for_model("audioflamingo3")
+    with torch.device("meta"):
+        assert "AudioFlamingo3ForConditional" in type(_auto_class(flamingo, "CAUSAL_LM").from_config(flamingo)).__name__
+    with_own_code = transformers.PreTrainedConfig(vision_config={})
+    assert _auto_class(with_own_code, "CAUSAL_LM") is transformers.AutoModelForImageTextToText
 
 
 def test_smolvlms_own_processor_packs_exactly(of):

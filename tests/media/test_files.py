@@ -17,6 +17,7 @@ from tests.media.families import HAS_TORCHVISION, family
 from tests.media.rows import assert_same_tensors, own_output
 from tests.samples import chat, write_jsonl
 from tuning_data import ConfigError, DataError
+from tuning_data.encode.media import known_sizes
 from tuning_data.errors import BadRow
 from tuning_data.media import IMAGES, MEDIA, tracks
 from tuning_data.media.processor import MediaProcessor
@@ -167,6 +168,7 @@ def assert_own_ids(data, processor, rows):
 def test_sizes_alone_give_the_processors_ids(of, monkeypatch, name):
     rows, processor, calls = images_of_many_sizes(150), family(name).processor, []
     call = MediaProcessor.__call__
+    monkeypatch.setattr(known_sizes, "_MAX_SIZES", 30)
     monkeypatch.setattr(MediaProcessor, "__call__", lambda *given, **keys: calls.append(1) or call(*given, **keys))
     assert_own_ids(of(name, rows), processor, rows)
     assert len(calls) < 100
@@ -211,14 +213,29 @@ def test_a_file_that_changes_is_measured_again_and_never_served_stale(of):
         before.collator(list(before.train_dataset))
 
 
-def test_a_processor_whose_outputs_follow_the_text_is_refused(of, monkeypatch):
-    processor = copy.copy(family("qwen2_vl").processor)
+@pytest.mark.parametrize(
+    ("name", "of_output"),
+    [
+        ("cross_attention_mask", lambda output: [output["attention_mask"]]),
+        ("mm_token_type_ids", lambda output: output["attention_mask"]),
+    ],
+)
+def test_a_processor_whose_outputs_follow_the_text_is_refused(of, monkeypatch, name, of_output):
+    processor = family("qwen2_vl").processor
     call = type(processor).__call__
 
-    def with_a_mask(self, **keys):
+    def with_more(self, **keys):
         output = call(self, **keys)
-        return {**output, "cross_attention_mask": output["attention_mask"][..., None]}
+        return {**output, name: of_output(output)}
 
-    monkeypatch.setattr(type(processor), "__call__", with_a_mask)
-    with pytest.raises(ConfigError, match="makes `cross_attention_mask` from a row's text"):
+    monkeypatch.setattr(type(processor), "__call__", with_more)
+    with pytest.raises(ConfigError, match=f"makes `{name}` from a row's text"):
         of(processor, [row_with("image", files.image("a.png"))]).prepare()
+
+
+def test_a_processor_without_a_template_takes_the_recipes(of):
+    own, rows = family("llava").processor, [row_with("image", files.image("a.png"))]
+    processor = copy.copy(own)
+    processor.chat_template = None
+    data = of(processor, rows, chat_template=own.chat_template)
+    assert_same_tensors(data.collator(list(data.train_dataset)), own_output(own, rows[0]))

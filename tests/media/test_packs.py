@@ -95,8 +95,8 @@ def test_packs_in_half_precision_on_a_gpu(of, attention):
 @pytest.mark.parametrize(("name", "is_packed"), [("llava", True), ("qwen2_vl", False)])
 def test_without_a_model_packs_stay_exact(of, caplog, name, is_packed):
     rows = mixed_chats(6)
-    data = of(name, rows, packing=True, max_length=1200)
-    batches = list(data.train_dataloader(2))
+    data = of(name, rows, packing=True, max_length=1200, batch_tokens=1200)
+    batches = list(data.train_dataloader(1))
     assert ("position_ids" in batches[0]) == is_packed == ("only the model knows their positions" not in caplog.text)
     assert_as_alone(family(name).model(), batches, of(name, rows))
 

@@ -106,6 +106,14 @@ def test_media_in_a_tools_result(of):
     assert (row["images"], row["videos"]) == (["a.png"], ["a.mp4"])
 
 
+def test_files_of_the_same_sizes_in_another_order(of):
+    media = {"images": [files.image("a.png")], "videos": [files.video("a.mp4")]}
+    rows = [chat(text, "b") | media for text in ("<image><video>", "<video><image>")]
+    data = of("qwen3_vl", rows)
+    for row, served in zip(rows, data.train_dataset):
+        assert_same_tensors(data.collator([served]), own_output(family("qwen3_vl").processor, row))
+
+
 def test_a_phones_video_is_turned_upright():
     processor = sampling(do_sample_frames=False)
     clip = VIDEO.load(files.video("turned.mp4", turn=90), processor)

@@ -32,9 +32,8 @@ class RenamedWeightsCallback(TrainerCallback):
 def _load_if_renamed(model: Any, checkpoint: Any, args: Any) -> None:
     """Adapters have no such files, and FSDP and DeepSpeed read files of their own."""
     files = sorted(Path(checkpoint).glob("model*.safetensors")) if checkpoint else []
-    if not files or (inner := unwrapped(model)) is None:
-        return
-    if any(frame["self"].is_fsdp_enabled or frame["self"].is_deepspeed_enabled for frame in trainer_frames()):
+    is_sharded = any(frame["self"].is_fsdp_enabled or frame["self"].is_deepspeed_enabled for frame in trainer_frames())
+    if not files or is_sharded or (inner := unwrapped(model)) is None:
         return
     if {name for file in files for name in safe_open(file, "pt").keys()} <= inner.state_dict().keys():  # noqa: SIM118
         return
