@@ -46,8 +46,8 @@ def test_each_recipe_trains(saved, recipe, name):
 
 def test_of_a_model_that_also_speaks_the_part_that_writes_is_trained_on_all_three_media(of, saved):
     rows, whole = mixed_chats(9, ("image", "audio", "video")), family("qwen2_5_omni")
-    data = of("qwen2_5_omni", rows)
-    for row, served in zip(rows, data.train_dataset):
+    data = of("qwen2_5_omni", rows, max_length=20_000)
+    for row, served in zip(rows, data.train_dataset, strict=True):
         assert_same_tensors(data.collator([served]), own_output(whole.processor, row))
     assert train(saved("qwen2_5_omni"), rows, training={"learning_rate": 0, "per_device_train_batch_size": 9}) == 0
     weights, expected = (

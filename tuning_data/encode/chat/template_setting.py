@@ -1,6 +1,7 @@
 """What a recipe's `chat_template` stands for: Jinja, a file, another model's template, or ChatML."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 
 import jinja2
@@ -16,7 +17,11 @@ _FILE_SUFFIXES = ".jinja", ".jinja2", ".j2", ".txt", ".json"
 
 
 def template_text(setting: str) -> str:
-    text = setting if "{{" in setting or "{%" in setting else _named_template(setting)
+    return _if_valid(setting if "{{" in setting or "{%" in setting else _named_template(setting))
+
+
+@lru_cache(16)  # a recipe is settled several times, and a long template takes a while to parse
+def _if_valid(text: str) -> str:
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(without_generation_tags(text))
     except jinja2.TemplateSyntaxError as error:
