@@ -98,6 +98,41 @@ def traces(texts: Iterable[str], rng: random.Random) -> Iterator[dict]:
         yield {"messages": messages, "tools": tools}
 
 
+def varied_traces(texts: Iterable[str], rng: random.Random) -> Iterator[dict]:
+    """Agents' work as it is logged: each trace has its own tools, argument names, and numbers of turns and calls."""
+    words = (word for text in texts for word in text.split())
+
+    def text(fewest: int, most: int) -> str:
+        return " ".join(islice(words, rng.randint(fewest, most)))
+
+    def name() -> str:
+        return "_".join(islice(filter(str.isalpha, words), 2)).lower()
+
+    def tool() -> dict:
+        kinds = rng.choices(["string", "integer", "boolean", "array"], [4, 2, 1, 1], k=rng.randint(1, 4))
+        properties = {name(): {"type": kind, "description": text(3, 10)} for kind in kinds}
+        schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
+        return {"type": "function", "function": {"name": name(), "description": text(5, 25), "parameters": schema}}
+
+    def call(function: dict) -> dict:
+        values = {"string": text(1, 6), "integer": rng.randrange(1000), "boolean": True, "array": text(1, 4).split()}
+        arguments = {key: values[each["type"]] for key, each in function["parameters"]["properties"].items()}
+        own = {"name": function["name"], "arguments": json.dumps(arguments)}
+        return {"id": f"call_{rng.getrandbits(48):x}", "type": "function", "function": own}
+
+    while True:
+        tools = [tool() for _ in range(rng.randint(1, 6))]
+        messages = [{"role": "system", "content": text(20, 80)}] * rng.randint(0, 1)
+        for _ in range(rng.randint(1, 4)):
+            messages.append({"role": "user", "content": text(8, 40)})
+            for _ in range(rng.randint(0, 3)):
+                calls = [call(rng.choice(tools)["function"]) for _ in range(rng.choice([1, 1, 1, 2, 3]))]
+                messages.append({"role": "assistant", "content": rng.choice(["", text(5, 20)]), "tool_calls": calls})
+                messages += [{"role": "tool", "tool_call_id": each["id"], "content": text(10, 80)} for each in calls]
+            messages.append({"role": "assistant", "content": text(15, 80)})
+        yield {"messages": messages, "tools": tools}
+
+
 def train_small_tokenizer(texts: Iterable[str], like: str, folder: Path) -> None:
     """Of 4,096 tokens, with the template and the special tokens of the one that it is `like`."""
     from transformers import AutoTokenizer

@@ -18,6 +18,8 @@ from tuning_data.ranks import is_main_process
 logger = logging.getLogger(__name__)
 
 BAD_ROWS_SHOWN = 5
+SLOW_ROWS_WARNED = 1000  # fewer cost a second at most
+_SLOW_SHARE_SHOWN = 0.01
 _NOTES_SHOWN = 24
 _FURTHER_NOTES = "further notes of these kinds, which show once the others are dealt with"
 _WORTH_SUGGESTING = 0.2  # of the tokens, saved by `share_prefixes`
@@ -39,7 +41,10 @@ def bounded(notes: dict[str, int]) -> dict[str, int]:
 
 @dataclass
 class DatasetReport:
-    """`rows_read` is `rows_kept` plus all of `dropped`. Tokens are those served, repeats included."""
+    """`rows_read` is `rows_kept` plus all of `dropped`. Tokens are those served, repeats included.
+
+    `slow_paths` counts the rows that missed a fast path, by the reason. They have the same tokens, and took longer.
+    """
 
     rows_read: int = 0
     rows_kept: int = 0
@@ -54,12 +59,14 @@ class DatasetReport:
     repeats: float = 1.0
     bad_rows: list[str] = field(default_factory=list)
     rejected_file: str | None = None
+    slow_paths: dict[str, int] = field(default_factory=dict)
 
     def add(self, other: "DatasetReport") -> None:
         for name in ("rows_read", "rows_kept", "rows_cut", "rows_held_out", "tokens", "trained_tokens", "tokens_cut"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        for counts, more in ((self.dropped, other.dropped), (self.notes, other.notes)):
-            for reason, count in more.items():
+        for name in ("dropped", "notes", "slow_paths"):
+            counts = getattr(self, name)
+            for reason, count in getattr(other, name).items():
                 counts[reason] = counts.get(reason, 0) + count
         self.notes = bounded(self.notes)
         self.rejected_file = self.rejected_file or other.rejected_file
@@ -80,10 +87,17 @@ class DatasetReport:
         remedy = "" if NOT_DRAWN in self.dropped else "; to use them, raise its `weight` or change `stop`"
         return [f"{1 - self.repeats:.0%} of its training rows go unused{remedy}"]
 
-    def remarks(self) -> list[str]:
+    def slow_paths_of_note(self, fewest_rows: int = 0) -> dict[str, int]:
+        """Without those that too few rows took for anyone to notice."""
+        fewest = max(fewest_rows, _SLOW_SHARE_SHOWN * self.rows_read)
+        return {reason: count for reason, count in self.slow_paths.items() if count >= fewest}
+
+    def remarks(self, fewest_slow_rows: int = 0) -> list[str]:
         cut = [f"{self.rows_cut:,} cut to `max_length`, losing {self.tokens_cut:,} tokens"] if self.rows_cut else []
         dropped = [f"{count:,} dropped: {reason}" for reason, count in self.dropped.items()]
-        notes = [f"{count:,} {note}" for note, count in self.notes.items()]
+        notes = [
+            f"{count:,} {note}" for note, count in (self.notes | self.slow_paths_of_note(fewest_slow_rows)).items()
+        ]
         kinds = " and ".join(["bad"] * (BAD_ROW in self.dropped) + ["contaminated"] * (CONTAMINATED in self.dropped))
         more = ", or in another worker's file beside it" * bool(re.search(r"\.\d+\.jsonl$", self.rejected_file or ""))
         rejected = [f"all {kinds} rows are in {self.rejected_file}{more}"] if self.rejected_file else []
@@ -137,8 +151,8 @@ class Report:
 
     def warn_of_losses(self) -> None:
         for name, own in (self.datasets | self.eval_datasets).items():
-            if own.remarks() and is_main_process():
-                logger.warning("Dataset %r, of %s rows: %s.", name, f"{own.rows_read:,}", "; ".join(own.remarks()))
+            if (remarks := own.remarks(SLOW_ROWS_WARNED)) and is_main_process():
+                logger.warning("Dataset %r, of %s rows: %s.", name, f"{own.rows_read:,}", "; ".join(remarks))
         for phase in self.phases:
             if phase.note and is_main_process():
                 logger.warning("%s", phase.note)

@@ -27,7 +27,6 @@ from tuning_data.adapters.settings import BY_LENGTH, DECIDED_BY_RECIPE
 from tuning_data.adapters.stock_trainers import TRAINERS
 from tuning_data.adapters.trainer_kwargs import SFT_DEFAULT_LENGTH
 from tuning_data.encode.chat import template_watcher
-from tuning_data.encode.tokenizer.byte_offsets import ByteOffsets
 from tuning_data.encode.tokenizer.words import encodes_by_word
 
 ALLOWED = {
@@ -116,7 +115,6 @@ def test_losing_the_template_sandbox_is_slower_and_says_so(make, smol, monkeypat
 
 def test_a_tokenizers_kind_shows_in_the_repr_of_its_parts(t5, gpt2, llama2):
     assert [encodes_by_word(each.backend_tokenizer) for each in (t5, gpt2, llama2)] == [True, False, False]
-    assert [ByteOffsets(each.backend_tokenizer)._is_byte_level for each in (gpt2, llama2)] == [True, False]
 
 
 def test_a_models_attention_is_read_and_set_where_transformers_keeps_it(llama2):

@@ -10,7 +10,7 @@ from tests.samples import AWKWARD, WORDS, chat, chats, sentences
 from tuning_data.encode.chat.renderer import Renderer
 from tuning_data.encode.chat.template_watcher import TemplateWatcher
 from tuning_data.encode.tokenizer import words
-from tuning_data.encode.tokenizer.byte_offsets import ByteOffsets
+from tuning_data.encode.tokenizer.char_offsets import CharOffsets
 from tuning_data.encode.tokenizer.fast import CheckedEncoder, from_gigatoken
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.encode.tokenizer.texts import Text, TextEncoder
@@ -87,7 +87,7 @@ def test_an_added_token_with_a_space_is_not_taken_for_two_words(t5):
 
 
 def test_gigatoken_takes_a_vocabulary_that_lacks_bytes(smol):
-    encode = from_gigatoken(smol.backend_tokenizer.to_str())
+    encode = from_gigatoken(ReferenceTokenizer(smol))
     assert lists(encode(["a b<|im_end|>"])) == [smol("a b<|im_end|>")["input_ids"]]
     with pytest.raises(ValueError, match="lacks"):
         encode(["a\x04"])
@@ -99,7 +99,7 @@ def test_a_normalizer_that_moves_ascii_text_gives_no_positions(gpt2):
         [normalizers.Replace("  ", " "), normalizers.Replace("~", "~~")]
     )
     ids = ReferenceTokenizer(tokenizer).ids([text])
-    assert not ByteOffsets(tokenizer.backend_tokenizer).token_spans([text], spans_of([(5, 6)]), ids)[1][0]
+    assert not CharOffsets(ReferenceTokenizer(tokenizer)).token_spans([text], spans_of([(5, 6)]), ids)[1][0]
 
 
 def by_length(texts):
@@ -109,7 +109,7 @@ def by_length(texts):
 @pytest.mark.parametrize("wrong_on", ["Hello", "rare"])
 def test_an_encoder_that_errs_on_a_probe_or_a_sample_is_dropped(wrong_on):
     encoder = CheckedEncoder(
-        [lambda: lambda texts: Ragged.of([[len(text) + (wrong_on in text)] for text in texts])], by_length, []
+        {"mine": lambda: lambda texts: Ragged.of([[len(text) + (wrong_on in text)] for text in texts])}, by_length, []
     )
     assert lists(encoder(["rare", "usual"])) == [[4], [5]]
     assert not encoder.load()
@@ -143,4 +143,4 @@ def test_an_interrupt_is_not_taken_for_a_fast_encoders_refusal(is_loaded):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        CheckedEncoder([(lambda: interrupted) if is_loaded else interrupted], by_length, [])(["a"])
+        CheckedEncoder({"mine": (lambda: interrupted) if is_loaded else interrupted}, by_length, [])(["a"])

@@ -85,6 +85,7 @@ def digests_of(keys, tokenizers):
     del results["report"]["shared_tokens"], results["report"]["sharing_needs"]  # an estimate, which may improve
     assert results["report"].pop("phases") == []
     for own in results["report"]["datasets"].values():  # wording, and the cache's place, may change
+        del own["slow_paths"]  # speed may improve
         own["bad_rows"], own["rejected_file"] = [message.split(": ")[0] for message in own["bad_rows"]], None
     loader = data.train_dataloader(1 if "batch_tokens" in keys else 3)
     results["batches"] = [list(loader), list(loader)]

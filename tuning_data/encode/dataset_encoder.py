@@ -8,7 +8,7 @@ from tuning_data.config import DatasetConfig
 from tuning_data.encode.chat.encoder import ChatEncoder, Rendered
 from tuning_data.encode.examples import Examples, RecordEncoder
 from tuning_data.encode.media.expander import MediaExpander
-from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens
+from tuning_data.encode.tokenizer.texts import Text, TextEncoder, Tokens, tokenized_slowly
 from tuning_data.errors import BadRow, ConfigError
 from tuning_data.media import MEDIA, MEDIA_COLUMNS
 from tuning_data.media.processor import MediaProcessor
@@ -16,6 +16,8 @@ from tuning_data.media.references import paths_in
 from tuning_data.read.notes import UnreadKey
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
+
+_TYPED = tokenized_slowly("only the tokenizer itself can keep a typed control token as text")
 
 
 class DatasetEncoder(RecordEncoder):
@@ -34,7 +36,7 @@ class DatasetEncoder(RecordEncoder):
 
     def start_shard(self) -> None:
         if "chats" in vars(self):
-            self.chats.renderer.check_next()
+            self.chats.start_shard()
         if self._media:
             self._media.forget_files()
 
@@ -91,6 +93,6 @@ class DatasetEncoder(RecordEncoder):
             examples.flags |= RowFlag.TYPED_CONTROL_TOKEN
             ids, spans = self._reference.keeping_text(row.text, row.spans, row.typed, self.chats.turns.control)
             opening = self._reference.frame[0] if self._processor and ids[:1] != self._reference.frame[0][:1] else []
-            return Tokens(opening + ids, [edge + len(opening) for edge in spans])
+            return Tokens(opening + ids, [edge + len(opening) for edge in spans], (*row.slow_paths, _TYPED))
         # A processor adds BOS where the template does not.
-        return Text(row.text, row.spans, opened=self._processor is not None)
+        return Text(row.text, row.spans, self._processor is not None, slow_paths=row.slow_paths)

@@ -90,7 +90,7 @@ class _Encode:
     encoder: ShardEncoder
 
     def warm_up(self) -> None:
-        self.encoder.texts.warm_up(needs_offsets=False)
+        self.encoder.texts.warm_up()
 
     def __call__(self, shard: Shard) -> EncodedShard:
         return self.encoder.encode([shard])

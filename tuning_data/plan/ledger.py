@@ -44,6 +44,7 @@ class RowLedger:
         keys, flags, example_rows = [], [], []
         rejections: list[tuple[str, np.ndarray]] = []
         self._notes: dict[str, list[np.ndarray]] = {}
+        self._slow_paths: dict[str, list[np.ndarray]] = {}
         self._grouped_by: set[str] = set()
         first_row, selected, wanted = 0, 0, config.max_samples
         for shard in store.scan(shards):
@@ -51,8 +52,9 @@ class RowLedger:
             flags.append(shard.row_flags.copy())
             example_rows.append(shard.example_rows + first_row)
             rejections += [(reason, rows + first_row) for reason, rows in shard.rejections.items()]
-            for note, rows in shard.notes.items():
-                self._notes.setdefault(note, []).append(np.array(rows) + first_row)
+            for gathered, own in ((self._notes, shard.notes), (self._slow_paths, shard.slow_paths)):
+                for text, rows in own.items():
+                    gathered.setdefault(text, []).append(np.array(rows) + first_row)
             self._grouped_by.update(shard.row_groups)
             first_row += len(shard.row_keys)
             selected += shard.rows_from(wanted)
@@ -137,18 +139,22 @@ class RowLedger:
         served = self._is_served
         dropped = np.bincount(self._fates[~served], minlength=len(self._reasons)).tolist()
         notes = {note: int(np.count_nonzero(self.flags[served] & flag)) for flag, note in _NOTES.items()}
-        for note, parts in self._notes.items():
-            rows = np.concatenate(parts)
-            notes[note] = int(np.count_nonzero(served[rows[rows < len(served)]]))
         return DatasetReport(
             rows_read=len(served),
             rows_kept=int(served.sum()),
             rows_cut=int(np.count_nonzero(self._tokens_cut[served])),
             rows_held_out=int(self._is_held_out.sum()),
             dropped={reason: count for reason, count in zip(self._reasons, dropped) if count},
-            notes=bounded({note: count for note, count in notes.items() if count}),
+            notes=bounded({note: count for note, count in notes.items() if count} | _counts(self._notes, served)),
             tokens_cut=int(self._tokens_cut[served].sum()),
+            slow_paths=_counts(self._slow_paths, np.ones(len(served), bool)),
         )
+
+
+def _counts(rows_by_text: dict[str, list[np.ndarray]], is_counted: np.ndarray) -> dict[str, int]:
+    all_rows = {text: np.concatenate(parts) for text, parts in rows_by_text.items()}
+    counts = {text: int(np.count_nonzero(is_counted[rows[rows < len(is_counted)]])) for text, rows in all_rows.items()}
+    return {text: count for text, count in counts.items() if count}
 
 
 def not_empty(ledger: RowLedger, examples: np.ndarray) -> np.ndarray:

@@ -77,6 +77,7 @@ class EncodedShard:
     row_sources: np.ndarray | None = None  # each row's source row, unless each source row gave one
     row_groups: dict[str, np.ndarray] = field(default_factory=dict)  # by `split_by`, where they differ from the keys
     quotes: Ragged = field(default=Ragged.of([], np.uint8))  # as `bad_rows`, for each row that quotes a benchmark
+    slow_paths: dict[str, list[int]] = field(default_factory=dict)  # as `notes`: why rows missed a fast path
 
     def sources_of(self, rows: np.ndarray) -> np.ndarray:
         return rows if self.row_sources is None else self.row_sources[rows]

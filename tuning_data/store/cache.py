@@ -21,7 +21,7 @@ from tuning_data.store.disk import CHECKSUM_BYTES, map_file, with_checksum, with
 from tuning_data.store.ragged import Ragged
 
 # Part of every key. Raise it when the layout changes, or when any row would be encoded differently.
-CACHE_VERSION = 10
+CACHE_VERSION = 11
 
 SHARDS_FOLDER = "shards"
 DATASET_NOTE = "dataset"
@@ -92,6 +92,7 @@ def serialize(shard: EncodedShard) -> bytes:
         "bad_rows": shard.bad_rows.values,
         "bad_row_offsets": shard.bad_rows.offsets,
         "notes": _as_json(shard.notes),
+        "slow_paths": _as_json(shard.slow_paths),
         "file_stamps": np.frombuffer(shard.file_stamps, np.uint8),
         "quotes": shard.quotes.values,
         "quote_offsets": shard.quotes.offsets,
@@ -140,4 +141,5 @@ def deserialize(content: bytes | memoryview) -> EncodedShard:
         arrays.get("row_sources"),
         {name.removeprefix(_GROUPS): groups for name, groups in arrays.items() if name.startswith(_GROUPS)},
         Ragged(arrays["quotes"], arrays["quote_offsets"]),
+        msgspec.json.decode(arrays["slow_paths"].data),
     )

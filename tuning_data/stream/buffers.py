@@ -21,7 +21,7 @@ from tuning_data.plan.planner import RowPlanner
 from tuning_data.plan.run import plan_buffer
 from tuning_data.plan.seeds import generator
 from tuning_data.ranks import is_main_process
-from tuning_data.report import DatasetReport, Report
+from tuning_data.report import SLOW_ROWS_WARNED, DatasetReport, Report
 from tuning_data.store.rows import Rows
 from tuning_data.store.token_store import HeldShard, PlacedShard, TokenStore
 from tuning_data.stream.dataset_reader import DatasetReader, ReaderState, StreamedDataset
@@ -218,6 +218,7 @@ def _as_in_edition(dataset: StreamedDataset, edition: int) -> StreamedDataset:
 
 def _warn_of_new_losses(reports: dict[str, DatasetReport], warned: set[object]) -> None:
     kinds = {(name, kind) for name, own in reports.items() for kind in (*own.dropped, *own.notes)}
+    kinds |= {(name, kind) for name, own in reports.items() for kind in own.slow_paths_of_note(SLOW_ROWS_WARNED)}
     kinds |= {(name, "cut") for name, own in reports.items() if own.rows_cut}
     if kinds - warned:
         warned |= kinds

@@ -205,7 +205,15 @@ class _ShardDraft:
             row_sources=sources if self._family_sizes else None,
             row_groups=groups,
             quotes=Ragged.of_bytes(list(quotes.values())),
+            slow_paths=self._slow_paths(np.repeat(example_rows, sides)),
         )
+
+    def _slow_paths(self, sequence_rows: np.ndarray) -> dict[str, list[int]]:
+        rows: dict[str, dict[int, None]] = {}
+        for row, sequence in zip(sequence_rows.tolist(), self.sequences):
+            for reason in sequence.slow_paths:
+                rows.setdefault(reason, {})[row] = None
+        return {reason: list(own) for reason, own in rows.items()}
 
 
 def _json(value: Any) -> bytes:

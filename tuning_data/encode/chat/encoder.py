@@ -24,7 +24,8 @@ from tuning_data.read.messages import CALLS_AS_TEXT, Message, has_calls
 from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
 
-_MAX_SHAPES = 20_000
+_MAX_SHAPES = 4096
+_NO_STENCIL = "rendered one by one, which is slower, since the chat template examines or changes their text"
 _content_of = itemgetter("content")
 
 
@@ -37,6 +38,7 @@ class Rendered(msgspec.Struct, gc=False):
     flags: int
     trained: Sequence[int] = ()  # the messages that `spans` are of
     is_prefix: bool = False
+    slow_paths: tuple[str, ...] = ()  # as `Text` has them
 
 
 class ChatEncoder:
@@ -59,7 +61,13 @@ class ChatEncoder:
         self._results = ToolResults(self.renderer, self.quirks)
         self._outliner = self._outliner_with(frozenset())
         self._reply_maps: dict[Hashable, ReplyMap] = {}
+        self._checked_turns: set[Hashable] = set()
         self._reasoning = config.reasoning
+
+    def start_shard(self) -> None:
+        self.renderer.check_next()
+        if self.renderer.has_disagreed:  # the fast renderer may have made some of them
+            self._reply_maps.clear()
 
     def render(
         self, messages: list[Message], record: Record, trained: list[int], following: Sequence[Message] = ()
@@ -153,7 +161,8 @@ class ChatEncoder:
     def _rendered(self, chat: Chat, reply_map: ReplyMap, trained: list[int], prompt: bool, flags: int) -> Rendered:
         is_ready = reply_map.is_plain and reply_map.is_as_wanted
         adapted = chat if is_ready else chat.with_messages(self.quirks.adapt(chat.messages))
-        text = self.renderer.render(adapted, prompt, is_plain=reply_map.is_plain or _is_text_alone(chat))
+        text, why_slow = self.renderer.render(adapted, prompt, is_plain=reply_map.is_plain or _is_text_alone(chat))
+        slow_paths = (f"rendered slowly, since {why_slow}",) if why_slow else (_NO_STENCIL,) * reply_map.is_plain
         edges = reply_map.edges(text)
         if edges is None:  # a message holds a marker that is no tag, such as the word "Assistant"
             reply_map = self._reply_map(self._outliner_with(reply_map.markers).shape(chat), chat, prompt)
@@ -164,7 +173,7 @@ class ChatEncoder:
         if not reply_map.is_plain or len(text) != reply_map.own_length + sum(map(len, map(_content_of, chat.messages))):
             self._check_contents(chat, text, trained, spans)
         typed = [edges[edge] for edge in reply_map.typed] if reply_map.typed else ()
-        return Rendered(text, spans, typed, flags, trained)
+        return Rendered(text, spans, typed, flags, trained, slow_paths=slow_paths)
 
     def _check_map(self, chat: Chat, reply_map: ReplyMap, trained: list[int]) -> int:
         """Refuse what the template cannot show, and give the flags of what it only falls short on."""
@@ -198,9 +207,24 @@ class ChatEncoder:
         if reply_map is None:
             if len(self._reply_maps) >= _MAX_SHAPES:
                 self._reply_maps.clear()
-            reply_map = self._reply_maps[shape, prompt] = self._finder.find(Skeleton(shape, chat.kwargs), prompt)
-            self.renderer.check_next()
+            is_novel = self._has_new_turns(shape, prompt)
+            reply_map = self._finder.find(Skeleton(shape, chat.kwargs), prompt, by_reference=is_novel)
+            self._reply_maps[shape, prompt] = reply_map
+            (self.renderer.check_next if is_novel else self.renderer.check_sooner)()
         return reply_map
+
+    def _has_new_turns(self, shape: tuple[Any, ...], prompt: bool) -> bool:
+        """Whether some three messages in a row are of shapes that have not been seen together.
+
+        Hardly two agent traces have one shape, and the reference would take longer over each than all other steps do.
+        """
+        turns = set(zip(shape, shape[1:], (*shape[2:], prompt)))
+        if turns <= self._checked_turns:
+            return False
+        if len(self._checked_turns) >= _MAX_SHAPES:
+            self._checked_turns.clear()
+        self._checked_turns |= turns
+        return True
 
     def _outliner_with(self, markers: frozenset[str]) -> Outliner:
         return Outliner(self.turns.tags | markers, self.turns.control, self.other_keys)

@@ -19,10 +19,15 @@ _RESERVED = frozenset(
     "truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs "
     "sanitize_control_tokens conversations self".split()
 )
-_CHECK_EVERY = 512
+_CHECK_EVERY = 512  # rows
+_CHECK_SHAPES_EVERY = 32
 _usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 # Python and Rust give these different results on rare characters, which no probe could cover.
 _UNICODE_METHODS = re.compile(r"\.(is[a-z]+|title|casefold|swapcase|splitlines|r?find|r?index)\(")
+
+# Why the reference renders a row, as the report says it.
+_INEXACT = "the fast renderer does not give this template's text exactly"
+_FAILS = "the fast renderer fails on them, or they hold a control character"
 
 
 class Chat(msgspec.Struct, gc=False):
@@ -55,7 +60,7 @@ class Renderer:
         self.source = "".join(dict.fromkeys(self.sources.values()))
         self.kwargs = kwargs
         self.constants = {"documents": None, **tokenizer.special_tokens_map}
-        self._fast_for = {"plain": False, "tools": False}
+        self._why_slow = dict.fromkeys(("plain", "tools"), _INEXACT)  # empty where MiniJinja is in use
         self._until_check = 0
         self.has_disagreed = False
 
@@ -87,23 +92,31 @@ class Renderer:
 
     def allow_fast(self, plain: list[Chat], with_tools: list[Chat]) -> None:
         """Turn MiniJinja on for the kinds of conversation whose awkward samples it renders rightly."""
-        agrees = not _UNICODE_METHODS.search(self.source)
+        method = _UNICODE_METHODS.search(self.source)
+        cause = f"the template calls `{method[1]}`, which the fast renderer may do otherwise" if method else ""
         for kind, chats in (("plain", plain), ("tools", with_tools)):
-            agrees = agrees and all(self._fast(chat, False) == self.attempt(chat) for chat in chats)
-            self._fast_for[kind] = agrees
+            if not cause and any(self._fast(chat, False) != self.attempt(chat) for chat in chats):
+                cause = _INEXACT
+            self._why_slow[kind] = cause
 
     def check_next(self) -> None:
         self._until_check = 0
 
-    def render(self, chat: Chat, prompt: bool = False, *, is_plain: bool = False) -> str:
-        """`is_plain` promises messages of text alone, with no tools."""
-        text = self._fast_for["plain" if is_plain else "tools"] and self._fast(chat, prompt)
+    def check_sooner(self) -> None:
+        """For a row of a new shape, in which a fault is likelier than in one more row of a known shape."""
+        self._until_check -= _CHECK_EVERY // _CHECK_SHAPES_EVERY
+
+    def render(self, chat: Chat, prompt: bool = False, *, is_plain: bool = False) -> tuple[str, str]:
+        """The text, and why the reference had to render it, if so. `is_plain` promises text alone, with no tools."""
+        if cause := self._why_slow["plain" if is_plain else "tools"]:
+            return self.reference(chat, prompt), cause
+        text = self._fast(chat, prompt)
         # Python strips these four separators as white space, and Rust does not.
         if not text or "\x1c" in text or "\x1d" in text or "\x1e" in text or "\x1f" in text:
-            return self.reference(chat, prompt)
+            return self.reference(chat, prompt), _FAILS
         if self.is_check_due():
             self.check(text, chat, prompt)
-        return text
+        return text, ""
 
     def is_check_due(self) -> bool:
         """To be asked for each text that the reference did not render."""
@@ -113,7 +126,7 @@ class Renderer:
     def check(self, text: str, chat: Chat, prompt: bool) -> None:
         self._until_check = _CHECK_EVERY
         if text != self.reference(chat, prompt):
-            self._fast_for = dict.fromkeys(self._fast_for, False)
+            self._why_slow = dict.fromkeys(self._why_slow, _INEXACT)
             self.has_disagreed = True
             raise FastPathLost
 

@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
@@ -104,11 +105,13 @@ class ReplyFinder:
         self._header_lengths: dict[tuple[object, ...], int] = {}
         self._answer_openings: dict[tuple[object, ...], str] = {}
         self._closings: dict[tuple[object, ...], _Closing] = {}
+        self._anchor_in_gap = lru_cache(maxsize=1024)(self._find_anchor)
 
-    def find(self, skeleton: Skeleton, prompt: bool = False) -> ReplyMap:
-        chat, rendered = self._rendered(skeleton.chat, skeleton, prompt)
+    def find(self, skeleton: Skeleton, prompt: bool, *, by_reference: bool) -> ReplyMap:
+        """Without `by_reference`, the fast renderer may render the skeleton."""
+        chat, rendered = self._rendered(skeleton.chat, skeleton, prompt, by_reference)
         if skeleton.filled:
-            filled_chat, filled = self._rendered(skeleton.filled, skeleton, prompt)
+            filled_chat, filled = self._rendered(skeleton.filled, skeleton, prompt, by_reference)
             replies = [_carried_over(each, filled, rendered) for each in self._replies(skeleton, filled_chat, filled)]
         else:
             replies = list(self._replies(skeleton, chat, rendered))
@@ -117,7 +120,7 @@ class ReplyFinder:
             position: self._anchor(rendered, position) for each in replies for position in (each.start, each.end)
         }
         markers = self._turns.control | {marker for marker, _ in anchors.values() if marker}
-        pattern = re.compile(f"({any_of(markers)})")
+        pattern = _splitting_at(markers)
         pieces = pattern.split(text)
         edges = list(accumulate(map(len, pieces), initial=0))
 
@@ -145,9 +148,10 @@ class ReplyFinder:
             stencil=self._stencil(skeleton, chat, prompt, text, found, replies) if skeleton.is_plain else None,
         )
 
-    def _rendered(self, chat: Chat, skeleton: Skeleton, prompt: bool) -> tuple[Chat, _SkeletonText]:
+    def _rendered(self, chat: Chat, skeleton: Skeleton, prompt: bool, by_reference: bool) -> tuple[Chat, _SkeletonText]:
         chat = chat.with_messages(self._quirks.adapt(chat.messages))
-        return chat, _SkeletonText(self._renderer.reference(chat, prompt), skeleton.slots)
+        text = self._renderer.reference(chat, prompt) if by_reference else self._renderer.render(chat, prompt)[0]
+        return chat, _SkeletonText(text, skeleton.slots)
 
     def _stencil(
         self,
@@ -211,14 +215,19 @@ class ReplyFinder:
     def _anchor(self, rendered: _SkeletonText, position: int) -> tuple[str, int]:
         """A marker in the same gap as the position, and where the marker starts."""
         text, (start, stop) = rendered.text, rendered.gap_around(position)
-        if stop == len(text) and not self._turns.landmarks(text[start:position]):
-            return "", len(text)
-        if before := self._turns.landmarks(text[start:position]):
-            return before[-1][0], start + before[-1].start()
-        if after := self._turns.landmarks(text[position:stop]):
-            return after[0][0], position + after[0].start()
-        if start == 0:
-            return "", 0
+        marker, distance = self._anchor_in_gap(text[start:position], text[position:stop], start == 0, stop == len(text))
+        return marker, position + distance
+
+    def _find_anchor(self, before: str, after: str, is_first_gap: bool, is_last_gap: bool) -> tuple[str, int]:
+        """The marker, and its distance from the position that parts the gap into `before` and `after`."""
+        if found := self._turns.landmarks(before):
+            return found[-1][0], found[-1].start() - len(before)
+        if is_last_gap:
+            return "", len(after)
+        if found := self._turns.landmarks(after):
+            return found[0][0], found[0].start()
+        if is_first_gap:
+            return "", -len(before)
         raise cannot_locate("one message ends and the next starts")
 
     def _start(self, chat: Chat, index: int, rendered: _SkeletonText, gap: int) -> int:
@@ -306,6 +315,11 @@ class ReplyFinder:
         if next_role == "assistant" or not (earlier_closer and at_end):  # the turn goes on, or nothing ends it
             return _Closing(len(gap[: self._turns.shared_length(gap, at_end)].rstrip()), next_role == "assistant")
         raise cannot_locate("a reply ends")
+
+
+@lru_cache(maxsize=256)
+def _splitting_at(markers: frozenset[str]) -> re.Pattern[str]:
+    return re.compile(f"({any_of(markers)})")
 
 
 def _gap_key(chat: Chat, index: int, gap: str) -> tuple[object, ...]:

@@ -3,10 +3,12 @@
 Rows of one shape have one skeleton. Its rendering shows what the template writes, where, and what it leaves out.
 """
 
-import os
 import re
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
+from typing import Any
 
 import msgspec
 
@@ -19,11 +21,12 @@ from tuning_data.read.messages import CALLS_AS_TEXT, Message, has_calls
 PLACEHOLDER = re.compile(r"Zq\d+qZ")
 
 _TEXT, _BEFORE_CONTROL = "\0", "\1"
+_MARKS = re.compile(f"[{_TEXT}{_BEFORE_CONTROL}]")
 _STRUCTURE = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id", "train"}
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-class Slot(NamedTuple):
+class Slot(msgspec.Struct, frozen=True, gc=False):
     """What a placeholder stands for. `message` is -1 for the tools."""
 
     message: int
@@ -36,7 +39,7 @@ class Slot(NamedTuple):
         return self.kind not in ("description", "other", "filler")
 
 
-class MessageShape(NamedTuple):
+class MessageShape(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     role: str
     content: str | tuple[tuple[str, str], ...] | None  # of a list of parts, the type and outline of each
     reasoning: str
@@ -52,28 +55,34 @@ class Outliner:
 
     def __init__(self, tags: frozenset[str], control: frozenset[str], other_keys: OtherKeys) -> None:
         self._tags = re.compile(f"({any_of(tags)})")
-        self._tag_start = os.path.commonprefix(list(tags))  # noqa: RUF071 - these are not paths
+        # Tags that start alike are searched for together, since `in` rules out most text far sooner than a search.
+        groups = [list(group) for _, group in groupby(sorted(tags), itemgetter(0))]
+        self._searches = [(commonprefix(group), re.compile(any_of(group)).search) for group in groups]  # noqa: RUF071
         self._control = control
         self._other_keys = other_keys
 
     def shape(self, chat: Chat) -> tuple[Hashable, ...]:
         """A plain message is just its role."""
-        start, search = self._tag_start, self._tags.search  # `in` rules out most text far sooner than a search
         shapes: list[Hashable] = []
         for message in chat.messages:
             content: Any = message.get("content")
             is_text = len(message) == 2 and type(content) is str and content and not content.isspace()
-            is_plain = is_text and not (start in content and search(content))
-            shapes.append(message["role"] if is_plain else self._message(message))
+            shapes.append(message["role"] if is_text and not self._has_tag(content) else self._message(message))
         tools = (len(chat.tools), self._nested(chat.tools)) if chat.tools else None
         return tools, _encode(chat.kwargs) if chat.kwargs else None, *shapes
 
     def runs(self, text: str) -> list[str]:
         return self._tags.split(text)[::2]
 
+    def _has_tag(self, text: str) -> bool:
+        for start, search in self._searches:  # noqa: SIM110 - `any` takes twice as long
+            if start in text and search(text):
+                return True
+        return False
+
     def _message(self, message: Message) -> MessageShape:
         role, content = message["role"], message.get("content")
-        calls = tuple(("id" in call, self._nested(call["function"])) for call in message.get("tool_calls", ()))
+        calls = tuple([("id" in call, self._nested(call["function"])) for call in message.get("tool_calls", ())])
         if isinstance(content, list):
             content = tuple((part.get("type", "text"), self._text(part.get("text", ""))) for part in content)
         elif content is not None:
@@ -96,8 +105,10 @@ class Outliner:
         )
 
     def _text(self, text: str) -> str:
-        if not text:
-            return ""
+        if not text or text.isspace():
+            return text
+        if not self._has_tag(text):
+            return _TEXT
         outline = ""
         for index, piece in enumerate(self._tags.split(text)):
             if index % 2:
@@ -111,8 +122,7 @@ class Outliner:
     def _nested(self, value: Any) -> str:
         """Only the tags within tools and arguments matter, and their order."""
         text = _encode(value).decode()
-        tags = self._tags.findall(text) if self._tag_start in text else []
-        return self._text("x".join(["", *tags, ""])) if tags else _TEXT
+        return self._text("x".join(["", *self._tags.findall(text), ""])) if self._has_tag(text) else _TEXT
 
 
 class Skeleton:
@@ -143,7 +153,7 @@ class Skeleton:
 
     def _with_filler(self, index: int, message: Message) -> Message:
         content = message.get("content", "")
-        if message["role"] == "assistant" or PLACEHOLDER.search(repr(content)):
+        if message["role"] == "assistant" or PLACEHOLDER.search(str(content)):
             return message
         filler = self._fill(_TEXT, index, "filler")
         return message | {
@@ -184,9 +194,11 @@ class Skeleton:
         return call | ({"id": f"call{self._calls_made:05}"} if has_id else {})
 
     def _fill(self, outline: str, message: int, kind: str) -> str:
-        def placeholder(mark: re.Match[str]) -> str:
-            name = f"Zq{len(self.slots)}qZ"
-            self.slots[name] = Slot(message, kind, mark[0] == _BEFORE_CONTROL)
-            return name
+        if outline == _TEXT:  # as nearly all are
+            return self._placeholder(message, kind, False)
+        return outline and _MARKS.sub(lambda mark: self._placeholder(message, kind, mark[0] != _TEXT), outline)
 
-        return re.sub(f"[{_TEXT}{_BEFORE_CONTROL}]", placeholder, outline)
+    def _placeholder(self, message: int, kind: str, before_control: bool) -> str:
+        name = f"Zq{len(self.slots)}qZ"
+        self.slots[name] = Slot(message, kind, before_control)
+        return name

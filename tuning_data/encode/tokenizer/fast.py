@@ -1,7 +1,7 @@
 """Encoders that are faster than `tokenizers`, behind one interface. None is trusted without a check."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -11,6 +11,8 @@ import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tuning_data.encode.tokenizer.pieces import FastBlock, PieceEncoder, ReferenceBlock
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
+from tuning_data.errors import show
 from tuning_data.store.block import TokenBlock
 from tuning_data.store.ragged import Ragged, offsets_of
 
@@ -34,7 +36,6 @@ _PROBES = (
     "🙂👩\u200d👩\u200d👧 \u00a0\u2003\u3000\u2028\ufeff\u200b end",
     "a" * 300 + " " * 70 + "=" * 130,
 )
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Refused(ValueError):
@@ -57,15 +58,15 @@ def from_fastokens(tokenizer_json: str) -> Backend:
     return encode
 
 
-def from_gigatoken(source: str | Path) -> Backend:
-    """From `tokenizer.json` as text, or the path of a SentencePiece model."""
+def from_gigatoken(source: ReferenceTokenizer | Path) -> Backend:
+    """From a tokenizer, or the path of a SentencePiece model."""
     from gigatoken import Tokenizer
 
-    if isinstance(source, str):
+    if isinstance(source, Path):
+        encode_one, first_stand_in = Tokenizer.from_sentencepiece(source).backend.encode, None
+    else:
         description, first_stand_in = _with_every_byte(source)
         encode_one = Tokenizer.from_json(description).backend.encode
-    else:
-        encode_one, first_stand_in = Tokenizer.from_sentencepiece(source).backend.encode, None
 
     def encode(texts: list[str]) -> Ragged:
         # Its batch call returns an Awkward array, whose import takes longer than encoding 50 MB.
@@ -85,76 +86,85 @@ def _end_to_end(lists: list[np.ndarray]) -> Ragged:
     return Ragged(np.concatenate(lists).view(np.int32), offsets_of(list(map(len, lists))))
 
 
-def _with_every_byte(tokenizer_json: str) -> tuple[str | bytes, int | None]:
+def _with_every_byte(reference: ReferenceTokenizer) -> tuple[str | bytes, int | None]:
     """`gigatoken` wants a token for each byte. Those that are missing get ids past all others, from the one given."""
-    description = _fields(tokenizer_json)
-    if b'"ByteLevel"' not in bytes(description["pre_tokenizer"]):
-        return tokenizer_json, None
-    model = _fields(description["model"])
+    is_byte_level = any(step["type"] == "ByteLevel" for step in reference.steps("pre_tokenizer"))
+    missing = sorted(byte for byte in ByteLevel.alphabet() if reference.backend.model.token_to_id(byte) is None)
+    if not (is_byte_level and missing):
+        return reference.json, None
+    model = msgspec.json.decode(reference.sections["model"], type=dict[str, msgspec.Raw])
     vocabulary = msgspec.json.decode(model["vocab"])
-    missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in vocabulary)
-    if not missing:
-        return tokenizer_json, None
-    added = [token["id"] for token in msgspec.json.decode(description["added_tokens"])]
-    first = max(*vocabulary.values(), *added) + 1
+    first = max(*vocabulary.values(), *reference.added_tokens.values()) + 1
     vocabulary.update(zip(missing, count(first)))
-    return msgspec.json.encode(description | {"model": model | {"vocab": vocabulary}}), first
+    return msgspec.json.encode(reference.sections | {"model": model | {"vocab": vocabulary}}), first
 
 
 class CheckedEncoder:
     """The first of `loaders` that agrees with the reference on awkward text, and on a sample of every call."""
 
     def __init__(
-        self, loaders: Sequence[Callable[[], Backend]], reference: Backend, special_texts: Sequence[str]
+        self, loaders: Mapping[str, Callable[[], Backend]], reference: Backend, special_texts: Sequence[str]
     ) -> None:
         self._loaders, self._reference = loaders, reference
         self._special_texts = [*special_texts[:8], *special_texts[-4:]]
         self._longest_special = max(map(len, special_texts), default=0)
         self._chars_seen = 0
+        self.why_lost = ""  # once it is known that there is no fast encoder
 
     def load(self) -> bool:
         """Whether there is a fast encoder."""
         self._chars_seen += WORTH_LOADING_CHARS
         return self._backend is not None
 
+    @property
+    def is_in_use(self) -> bool:
+        """Not while the text so far is too little to be worth loading one."""
+        return self._chars_seen >= WORTH_LOADING_CHARS and self._backend is not None
+
     def __call__(self, texts: list[str]) -> Ragged:
         """The ids, from the reference where need be."""
+        return self.completed(texts, *self.fast(texts))
+
+    def fast(self, texts: list[str]) -> tuple[Ragged, np.ndarray]:
+        """The ids, and the texts that are left to the reference."""
+        self._chars_seen += sum(map(len, texts))
+        if texts and self.is_in_use and (backend := self._backend):
+            if self._agrees(backend, [text[:_SAMPLE_CHARS] for text in texts[:: -(-len(texts) // _SAMPLE_TEXTS)]]):
+                return _encode_what_it_can(backend, texts)
+            self._backend, self.why_lost = None, "the fast encoder gave other ids than the tokenizer for some text"
+            logger.warning("The tokenizer now encodes everything itself, since %s.", self.why_lost)
+        return Ragged.of([()] * len(texts)), np.ones(len(texts), bool)
+
+    def completed(self, texts: list[str], ids: Ragged, refused: np.ndarray) -> Ragged:
+        """What `fast` gave, with the ids of the texts that it refused."""
 
         def fast(texts: list[str], no_spans: Ragged) -> tuple[TokenBlock, np.ndarray]:
             ids, refused = self.fast(texts)
             return TokenBlock(ids, no_spans), refused
 
-        encode = self.in_pieces(fast, lambda texts, no_spans: TokenBlock(self._reference(texts), no_spans))
-        return encode(texts, Ragged(np.zeros((0, 2), np.int32), np.zeros(len(texts) + 1, np.int64))).ids
+        pieces = self.in_pieces(fast, lambda texts, no_spans: TokenBlock(self._reference(texts), no_spans))
+        no_spans = Ragged(np.zeros((0, 2), np.int32), np.zeros(len(texts) + 1, np.int64))
+        return pieces.completed(texts, no_spans, TokenBlock(ids, no_spans), refused).ids
 
     def in_pieces(self, fast: FastBlock, reference: ReferenceBlock) -> PieceEncoder:
         return PieceEncoder(self.fast, fast, reference, self._longest_special)
 
-    def fast(self, texts: list[str]) -> tuple[Ragged, np.ndarray]:
-        """The ids, and the texts that are left to the reference."""
-        self._chars_seen += sum(map(len, texts))
-        if texts and self._chars_seen >= WORTH_LOADING_CHARS and self._backend:
-            if self._agrees(
-                self._backend, [text[:_SAMPLE_CHARS] for text in texts[:: -(-len(texts) // _SAMPLE_TEXTS)]]
-            ):
-                return _encode_what_it_can(self._backend, texts)
-            logger.warning("The fast encoder disagrees with this tokenizer, which now encodes everything itself.")
-            self._backend = None
-        return Ragged.of([()] * len(texts)), np.ones(len(texts), bool)
-
     @cached_property
     def _backend(self) -> Backend | None:
         probes = [*_PROBES, *(f"{token}a{token} b {token}\n{token}{token} " for token in self._special_texts)]
-        for load in self._loaders:
+        faults = []
+        for name, load in self._loaders.items():
             try:
                 backend = load()
             except (KeyboardInterrupt, SystemExit):
                 raise
             except BaseException as error:  # a Rust panic is no `Exception`
-                logger.debug("A fast encoder does not take this tokenizer: %s", error)
+                faults.append(f"{name} says {show(str(error))}")
                 continue
             if not _encode_what_it_can(backend, probes[:1])[1].any() and self._agrees(backend, probes):
                 return backend
+            faults.append(f"{name} gives other ids")
+        self.why_lost = f"no fast encoder takes this tokenizer ({'; '.join(faults) or 'it is written in Python'})"
         return None
 
     def _agrees(self, backend: Backend, texts: list[str]) -> bool:

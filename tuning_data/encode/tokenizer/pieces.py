@@ -37,17 +37,17 @@ class PieceEncoder:
     reference: ReferenceBlock
     longest_special: int  # the check of a cut must see the whole of a special token that lies across it
 
-    def __call__(self, texts: list[str], char_spans: Ragged) -> TokenBlock:
-        return self._encode(texts, char_spans, WORTH_CUTTING_CHARS)
-
     @property
     def _lead(self) -> int:
         return max(_SHORTEST_LEAD, self.longest_special)
 
-    def _encode(self, texts: list[str], char_spans: Ragged, worth_cutting: int) -> TokenBlock:
-        block, failed = self.fast_block(texts, char_spans)
+    def completed(
+        self, texts: list[str], char_spans: Ragged, block: TokenBlock, failed: np.ndarray, worth_cutting: int = 0
+    ) -> TokenBlock:
+        """The `block` that `fast_block` gave, with the texts that it `failed` on done too."""
         if not failed.any():
             return block
+        failed, worth_cutting = failed.copy(), worth_cutting or WORTH_CUTTING_CHARS
         long = np.array([row for row in np.flatnonzero(failed).tolist() if len(texts[row]) >= worth_cutting], int)
         if len(long):
             cuts, leads = self._cuts([texts[row] for row in long], char_spans.take(long))
@@ -60,7 +60,7 @@ class PieceEncoder:
         return block.replaced(rest, self.reference([texts[row] for row in rest], char_spans.take(rest)))
 
     def _encode_pieces(self, texts: list[str], char_spans: Ragged) -> TokenBlock:
-        return self._encode(texts, char_spans, 2 * _SHORTEST_PIECE + self._lead)
+        return self.completed(texts, char_spans, *self.fast_block(texts, char_spans), 2 * _SHORTEST_PIECE + self._lead)
 
     def _cuts(self, texts: list[str], char_spans: Ragged) -> tuple[Ragged, Ragged]:
         """Each text's cuts that hold in the few characters around them, and the ids of each cut's lead."""

@@ -40,6 +40,15 @@ class ReferenceTokenizer:
         return self.backend.to_str() if self.backend else ""
 
     @cached_property
+    def sections(self) -> dict[str, msgspec.Raw]:
+        """The top level of `json`. Each section is left unparsed, since the model's may have megabytes."""
+        return msgspec.json.decode(self.json, type=dict[str, msgspec.Raw])
+
+    def steps(self, section: str) -> list[dict[str, Any]]:
+        """What the `normalizer`, the `pre_tokenizer` or the `decoder` does, in order."""
+        return _flattened(msgspec.json.decode(self.sections[section]))
+
+    @cached_property
     def digest(self) -> str:
         """Of the tokenizer's content. The pad token is left out, as trainers set it."""
         tokenizer = self.tokenizer
@@ -102,11 +111,10 @@ class ReferenceTokenizer:
         return [original_ids.get(index, index) for index in encoding.ids], _overlapping(encoding.offsets, positions)
 
     def _with_stand_ins(self, control: frozenset[str]) -> tuple[Any, dict[int, int]]:
-        description = msgspec.json.decode(self.json, type=dict[str, msgspec.Raw])
-        added = msgspec.json.decode(description["added_tokens"])
+        added = msgspec.json.decode(self.sections["added_tokens"])
         for token in added:
             token["content"] = _STAND_IN + token["content"][1:] if token["content"] in control else token["content"]
-        encoder = type(self.backend).from_buffer(msgspec.json.encode(description | {"added_tokens": added}))
+        encoder = type(self.backend).from_buffer(msgspec.json.encode(self.sections | {"added_tokens": added}))
         return encoder, {encoder.token_to_id(token["content"]): token["id"] for token in added}
 
     def _call(self, texts: list[str]) -> Any:
@@ -127,6 +135,13 @@ _REMEDY = "Remove it from the text, or set `control_tokens: keep`."
 def frame_around(bare: list[int], framed: list[int]) -> tuple[list[int], list[int]]:
     start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
     return framed[:start], framed[start + len(bare) :]
+
+
+def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    (inner,) = (value for value in step.values() if isinstance(value, list))
+    return [each for own in inner for each in _flattened(own)]
 
 
 def _overlapping(offsets: list[tuple[int, int]], positions: list[int]) -> list[int]:

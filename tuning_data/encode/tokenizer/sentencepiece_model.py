@@ -30,14 +30,15 @@ class SentencePieceEncoder:
         self._reserved = [
             pieces.id_to_piece(at) for at in range(len(pieces)) if pieces.is_control(at) or pieces.is_unknown(at)
         ]
-        self._ids = CheckedEncoder([self._load_fast], lambda texts: Ragged.of(pieces.encode(texts)), self._reserved)
+        loaders = {"gigatoken": self._load_fast}
+        self.ids = CheckedEncoder(loaders, lambda texts: Ragged.of(pieces.encode(texts)), self._reserved)
 
-    def warm_up(self, *, needs_offsets: bool = False) -> None:
-        self._ids.load()
+    def warm_up(self) -> None:
+        self.ids.load()
 
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
         items = [item for item in sequences if isinstance(item, Text)]
-        return whole_or_nothing(self._ids([item.text for item in items]), items)
+        return whole_or_nothing(self.ids([item.text for item in items]), items)
 
     def _load_fast(self) -> Backend:
         fast, typed = from_gigatoken(self._model), re.compile("|".join(map(re.escape, self._reserved)))

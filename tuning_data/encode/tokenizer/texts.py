@@ -1,6 +1,6 @@
 """Texts with trained spans of characters, to a token block: by a fast encoder wherever that is exact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import compress
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from tuning_data.encode.tokenizer.byte_offsets import ByteOffsets
+from tuning_data.encode.tokenizer.char_offsets import CharOffsets
 from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, from_fastokens, from_gigatoken
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.encode.tokenizer.sides import SideEncoder
@@ -16,12 +16,18 @@ from tuning_data.encode.tokenizer.words import WordEncoder, encodes_by_word
 from tuning_data.store.block import TokenBlock, spans_of, whole_spans
 from tuning_data.store.ragged import Ragged, offsets_of
 
+_REFUSED = "the fast encoder does not take their text, which may hold a control character"
+_MOVED = "the tokenizer adds to or changes their text, so only it can tell where a reply's tokens lie"
+_NO_WHITE_SPACE = "this tokenizer leaves out white space, so only it can tell where a reply's tokens lie"
+
 
 class Text(msgspec.Struct, gc=False):
     """`spans` is `start, stop, start, stop...` in characters, or None when all of the text is trained.
 
     `opened` asks for what the tokenizer puts before a text, such as BOS, and `closed` for one EOS after it. In their
     place, `side` asks for all that it puts around a source, or around a target.
+
+    Each step that cannot take its fast path with the text adds the reason to `slow_paths`, for the report.
     """
 
     text: str
@@ -29,6 +35,7 @@ class Text(msgspec.Struct, gc=False):
     opened: bool = False
     closed: bool = False
     side: Literal["source", "target"] | None = None
+    slow_paths: tuple[str, ...] = ()
 
 
 class Tokens(msgspec.Struct, gc=False):
@@ -36,6 +43,7 @@ class Tokens(msgspec.Struct, gc=False):
 
     ids: Sequence[int]
     spans: Sequence[int]
+    slow_paths: tuple[str, ...] = ()
 
 
 class TextEncoder:
@@ -44,27 +52,29 @@ class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.reference = reference = ReferenceTokenizer(tokenizer)
         self._by_word = bool(reference.backend) and encodes_by_word(reference.backend)
-        loaders: list[Callable[[], Backend]] = []
+        loaders: dict[str, Callable[[], Backend]] = {}
         if self._by_word:
-            loaders = [lambda: WordEncoder(reference.backend)]
+            loaders = {"encoding word by word": lambda: WordEncoder(reference.backend)}
         elif reference.backend:
-            loaders = [lambda: from_gigatoken(reference.json), lambda: from_fastokens(reference.json)]
+            loaders = {
+                "gigatoken": lambda: from_gigatoken(reference),
+                "fastokens": lambda: from_fastokens(reference.json),
+            }
         self.ids = CheckedEncoder(loaders, reference.ids, list(reference.added_tokens))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TextEncoder, (self.reference.tokenizer,)
 
-    def warm_up(self, *, needs_offsets: bool = True) -> None:
+    def warm_up(self) -> None:
         """Load the fast encoder now, so that forked workers share it."""
-        if self.ids.load() and needs_offsets and not self._by_word:
-            self._byte_offsets  # noqa: B018
+        self.ids.load()
 
     @cached_property
     def sides(self) -> SideEncoder:
         return SideEncoder(self.reference, self.ids)
 
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
-        given = {at: item for at, item in enumerate(sequences) if isinstance(item, Tokens)}
+        given = {at: item for at, item in enumerate(sequences) if type(item) is Tokens}
         given_block = TokenBlock(
             Ragged.of([item.ids for item in given.values()]), spans_of([item.spans for item in given.values()])
         )
@@ -73,6 +83,8 @@ class TextEncoder:
         texts = [item if isinstance(item, Text) else Text("", ()) for item in sequences]
         has_sides = next(item for item in sequences if isinstance(item, Text)).side  # then all of them have
         block = self._as_sides(texts) if has_sides else self._framed(texts)
+        if self.ids.why_lost:
+            _note_slow_path(texts, self.ids.why_lost)
         return block.replaced(np.array(list(given), np.int64), given_block)
 
     def length(self, sequence: Text | Tokens) -> int:
@@ -82,24 +94,38 @@ class TextEncoder:
         return int(self._framed([msgspec.structs.replace(sequence, spans=None)]).ids.lengths[0])
 
     @cached_property
-    def _byte_offsets(self) -> ByteOffsets:
-        return ByteOffsets(self.reference.backend)
+    def _char_offsets(self) -> CharOffsets:
+        return CharOffsets(self.reference)
 
     def _block(self, items: list[Text]) -> TokenBlock:
         texts = [item.text for item in items]
         if not any(item.spans for item in items):
-            return whole_or_nothing(self.ids(texts), items)
+            return whole_or_nothing(self.ids.completed(texts, *self._fast_ids(items, texts)), items)
         char_spans = spans_of([(0, len(item.text)) if item.spans is None else item.spans for item in items])
-        if self._by_word:  # its tokens leave out white space, so their lengths give no positions
+        if self._by_word:
+            _note_slow_path(items, _NO_WHITE_SPACE)
             return self.reference.block(texts, char_spans)
-        return self.ids.in_pieces(self._fast_block, self.reference.block)(texts, char_spans)
+        ids, refused = self._fast_ids(items, texts)
+        block, failed = self._located(texts, char_spans, ids, refused)
+        _note_slow_path((items[row] for row in np.flatnonzero(failed & ~refused)), _MOVED)
+        pieces = self.ids.in_pieces(
+            lambda texts, char_spans: self._located(texts, char_spans, *self.ids.fast(texts)), self.reference.block
+        )
+        return pieces.completed(texts, char_spans, block, failed)
 
-    def _fast_block(self, texts: list[str], char_spans: Ragged) -> tuple[TokenBlock, np.ndarray]:
-        """Also gives the texts that are left to the reference, whose spans mean nothing."""
+    def _fast_ids(self, items: list[Text], texts: list[str]) -> tuple[Ragged, np.ndarray]:
         ids, refused = self.ids.fast(texts)
+        if self.ids.is_in_use:
+            _note_slow_path((items[row] for row in np.flatnonzero(refused)), _REFUSED)
+        return ids, refused
+
+    def _located(
+        self, texts: list[str], char_spans: Ragged, ids: Ragged, refused: np.ndarray
+    ) -> tuple[TokenBlock, np.ndarray]:
+        """Also gives the texts that are left to the reference, whose spans mean nothing."""
         if refused.all():
             return TokenBlock(ids, char_spans), refused
-        spans, is_certain = self._byte_offsets.token_spans(texts, char_spans, ids)
+        spans, is_certain = self._char_offsets.token_spans(texts, char_spans, ids)
         return TokenBlock(ids, spans), refused | ~is_certain
 
     def _as_sides(self, items: list[Text]) -> TokenBlock:
@@ -129,6 +155,15 @@ class TextEncoder:
         last = (block.spans.offsets[1:] - 1)[closes & reaches_end & (block.spans.lengths > 0)]
         spans[last, 1] = framed.lengths[owners[last]]
         return TokenBlock(framed, Ragged(spans, block.spans.offsets))
+
+
+def _note_slow_path(items: Iterable[Text], cause: str) -> None:
+    for item in items:
+        item.slow_paths += (tokenized_slowly(cause),)
+
+
+def tokenized_slowly(cause: str) -> str:
+    return f"tokenized slowly, since {cause}"
 
 
 def whole_or_nothing(ids: Ragged, items: Sequence[Text]) -> TokenBlock:

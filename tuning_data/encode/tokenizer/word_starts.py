@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 import regex
-from tokenizers.pre_tokenizers import ByteLevel
+
+from tuning_data.encode.tokenizer.byte_letters import byte_of_letter
 
 # Scripts that put no space between words. Nothing in the text shows where one ends, so each token counts as a word.
 _UNSPACED = regex.compile(r"(?!\p{Mark})[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]")
@@ -17,7 +18,8 @@ class WordStarts:
 
     def __init__(self, vocabulary: dict[str, int], special_ids: list[int]) -> None:
         marks = {mark: sum(token.startswith(mark) for token in vocabulary) for mark in ("▁", "Ġ", "##")}
-        marks_starts, byte_of = marks["▁"] + marks["Ġ"] > marks["##"], _bytes() if marks["Ġ"] > marks["▁"] else {}
+        marks_starts = marks["▁"] + marks["Ġ"] > marks["##"]
+        byte_of = byte_of_letter() if marks["Ġ"] > marks["▁"] else {}
         self._starts = np.ones(max(vocabulary.values()) + 1, bool)
         self._starts[list(vocabulary.values())] = [
             (token[:1] in "▁ĠĊ" if marks_starts else token[:2] != "##")
@@ -32,13 +34,6 @@ class WordStarts:
         starts[row_starts] = True
         lengths = np.diff(np.flatnonzero(starts), append=len(ids))
         return starts | np.repeat(lengths > _LONGEST_WORD, lengths)
-
-
-def _bytes() -> dict[str, int]:
-    """The byte that each letter of a byte-level vocabulary stands for: its own, or else one of the rest, in order."""
-    letters = sorted(ByteLevel.alphabet())
-    own = {letter: ord(letter) for letter in letters if ord(letter) < 256}
-    return own | dict(zip(letters[len(own) :], sorted(set(range(256)) - set(own.values()))))
 
 
 def _first_character(token: str, byte_of: dict[str, int]) -> str:
