@@ -330,7 +330,7 @@ def test_a_phase_without_rows_is_said(phased, caplog):
     with pytest.raises(DataError, match="Phase 1 has no rows"):
         phased(phases=[tiny], mix_by="tokens").prepare()
     phased(phases=[{"size": 280, "weights": {"web": 1}}, {"weights": {"web": 1, "math": 1}}]).prepare()
-    assert "Phase 2 has no rows, as `stop` ends it at once" in caplog.text
+    assert "Phase 2 has no rows, as the recipe's `stop` rule ends it at once" in caplog.text
 
 
 def test_a_recipe_may_write_sizes_and_names_as_people_do(model_folder, capsys):

@@ -131,8 +131,8 @@ class Pipeline:
             is_own = template == own_template(self.tokenizer, self.processor)
             if tokens.missing and not (is_own and tokens.reply_ends) and is_main_process():
                 logger.warning(
-                    "The chat template writes %s, which the vocabulary lacks, so each is split into pieces%s. "
-                    "List them under `tokenizer.add_tokens`.",
+                    "The chat template writes %s, which the vocabulary lacks, so each is split into several "
+                    "tokens%s. List them under `tokenizer.add_tokens`.",
                     show(tokens.missing),
                     "" if tokens.reply_ends else " and the model has no token to stop at",
                 )

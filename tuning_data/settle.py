@@ -110,7 +110,10 @@ def _warnings_of_entries(pipeline: Pipeline) -> Iterator[str]:
         if weighted and entry.name not in weighted:
             yield f"None of the `phases` gives {show(entry.name)} a weight, so its rows are not trained."
         if any(map(_is_folder_with_phases, entry.paths)):
-            yield f"Read as a dataset, {show(entry.name)} loses the order of its `phases`. Give it as `tokenized_path`."
+            yield (
+                f"{show(entry.name)} loses the order of its `phases` when it is listed under `datasets`. To keep that "
+                "order, give the folder as `tokenized_path`."
+            )
     if any(entry.split_by == BY_PROMPT and (entry.eval_size or 0) >= 1 for entry in config.resolved()[0]):
         yield (
             "With a count as `eval_size`, `split_by: prompt` holds out the same prompts in another stage only if its "
@@ -118,9 +121,15 @@ def _warnings_of_entries(pipeline: Pipeline) -> Iterator[str]:
         )
     for entry in config.benchmarks():
         if not entry.split and has_splits(entry):
-            yield f"Of the splits of the benchmark {show(entry.name)}, only `train` is looked for. Set `split`."
+            yield (
+                f"The benchmark {show(entry.name)} has no `split` set, so only its `train` split is searched for. Set "
+                "`split`, usually to `test`."
+            )
     for key in sorted({key for entry in config.decontaminate for key in entry.changed_keys()} - BENCHMARK_KEYS):
-        yield f"`{key}` has no effect under `decontaminate`, which takes every text. Choose with `handlers`."
+        yield (
+            f"`{key}` has no effect under `decontaminate`, which searches for every text in a benchmark. To choose "
+            "among its columns or rows, use `handlers`."
+        )
 
 
 def _is_folder_with_phases(path: str) -> bool:

@@ -135,7 +135,7 @@ def test_a_model_that_counts_positions_through_the_pack_is_refused(packed):
 
 def test_a_module_that_cannot_be_tried_is_said(packed, caplog):
     Trainer(**packed.trainer_kwargs(torch.nn.Linear(1, 1), arguments()))
-    assert "not checked for leaks, as Linear is no Transformers model" in caplog.text
+    assert "not checked for leaks into each other, as Linear is not a Transformers model" in caplog.text
 
 
 @pytest.mark.parametrize(

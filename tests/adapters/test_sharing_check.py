@@ -38,13 +38,13 @@ def shared(make, llama2):
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, r"recurrent or other layers \(conv\)"),
         ("mamba", {}, "recurrent|changed the output of another"),
-        ("nemotron", {}, "not given the keywords"),
-        ("stablelm", {}, "not given the keywords"),
+        ("nemotron", {}, "not given the keyword arguments"),
+        ("stablelm", {}, "not given the keyword arguments"),
         ("bloom", {}, "changed the output of another"),
         ("falcon", {}, "not the same as without sharing"),
-        ("doge", {}, "makes a mask of its own"),
+        ("doge", {}, "makes an attention mask of its own"),
         ("phimoe", {"sliding_window": 400}, "not the same as without sharing"),  # only its mask knows of the window
-        ("llama4_text", {"intermediate_size_mlp": 32, "num_local_experts": 2}, "place in the line"),
+        ("llama4_text", {"intermediate_size_mlp": 32, "num_local_experts": 2}, "index in the flattened batch"),
         ("mixtral", {"output_router_logits": True}, "auxiliary loss"),
         ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 400}, "once one row has over 400 tokens"),
         ("llama", {"rope_parameters": LONGROPE}, "once one row has over 500 tokens"),
@@ -84,17 +84,17 @@ def test_an_auxiliary_loss_is_refused_only_where_the_trainer_adds_it(shared):
 
 
 def test_what_the_trainer_loads_or_adds_is_checked_too(shared, make, llama2):
-    with pytest.raises(ConfigError, match="not given the keywords"):
+    with pytest.raises(ConfigError, match="not given the keyword arguments"):
         trl.SFTTrainer(**shared.trainer_kwargs(saved("model", tiny("nemotron"), llama2), arguments(trl.SFTConfig)))
     adapter = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(ConfigError, match="PromptTuningConfig adds virtual tokens"):
         trl.SFTTrainer(**shared.trainer_kwargs(tiny("llama"), arguments(trl.SFTConfig)), peft_config=adapter)
-    with pytest.raises(ConfigError, match="Linear is no Transformers model"):
+    with pytest.raises(ConfigError, match="Linear is not a Transformers model"):
         Trainer(**shared.trainer_kwargs(torch.nn.Linear(1, 1), arguments()))
     data = make(pairs(2), llama2, stage="dpo", share_prefixes=True, **CHATML)
-    with pytest.raises(ConfigError, match="as to the reference model, in a trial of Bloom"):
+    with pytest.raises(ConfigError, match="in the reference model, in a trial of Bloom"):
         trl.DPOTrainer(**data.trainer_kwargs(tiny("llama"), arguments(trl.DPOConfig)), ref_model=tiny("bloom")).train()
-    with pytest.raises(ConfigError, match="not folded"):
+    with pytest.raises(ConfigError, match="could not be turned into a shared one"):
         data.trainer_kwargs(tiny("llama", output_hidden_states=True), arguments(trl.DPOConfig))
 
 

@@ -176,7 +176,7 @@ def all_ids_reversed(rows):
 
 UNSPLITTABLE = {
     "`compute_loss_func`": lambda: {"more": {"compute_loss_func": lambda output, *_, **__: output.logits.mean()}},
-    "keeps nothing for each token": lambda: {"model": with_own_loss()},
+    "keeps neither logits nor a loss for each token": lambda: {"model": with_own_loss()},
     "a collator or trainer of your own": lambda: {"more": {"data_collator": all_ids_reversed}},
     "trained on other tokens": lambda: {
         "model": get_peft_model(tiny("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
@@ -224,7 +224,7 @@ def test_a_second_pass_over_a_batch_is_said(build, caplog):
     usual = trainer.compute_loss
     trainer.compute_loss = lambda *given, **more: usual(*given, **more) + usual(*given, **more)
     trainer.train()
-    assert len(logged_losses(trainer.state.log_history)[2]) == 2 and caplog.text.count("of the first pass") == 1
+    assert len(logged_losses(trainer.state.log_history)[2]) == 2 and caplog.text.count("comes from the first pass") == 1
 
 
 def test_an_entry_for_each_epoch_that_a_trainer_has_trimmed(build):

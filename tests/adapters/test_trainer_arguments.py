@@ -168,7 +168,7 @@ def test_an_encoder_decoder_may_generate_and_takes_no_token_budget(make, t5):
 def test_a_plain_loop_takes_a_token_budget_one_row_at_a_time(make, caplog, packing, shape):
     data = make(numbered(8), max_length=8, batch_tokens=16, packing=packing)
     assert [batch["input_ids"].shape for batch in data.train_dataloader(1)] == [shape] * 2
-    assert ("one long line" in caplog.text) == packing
+    assert ("one long sequence" in caplog.text) == packing
     with pytest.raises(ConfigError, match="batch size of 1"):
         data.train_dataloader(2)
 

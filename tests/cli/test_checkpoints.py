@@ -47,7 +47,7 @@ def test_a_half_written_checkpoint_is_passed_over(base_folder, capsys, file, siz
     path.unlink() if size is None else os.truncate(path, size)
     assert train(base_folder, ROWS, training=KEYS) == 0
     said = capsys.readouterr().err
-    assert f"checkpoint-4, which is not whole: {fault}" in said and "Resuming from out/checkpoint-2" in said
+    assert f"checkpoint-4, which is incomplete: {fault}" in said and "Resuming from out/checkpoint-2" in said
     assert weights() == whole
 
 

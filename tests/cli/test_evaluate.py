@@ -340,7 +340,7 @@ def test_a_loss_that_is_no_number_is_null_in_json(evaluate, capsys, llama2):
 
 def test_joined_documents_of_a_saved_folder_are_said_to_depend_on_packing(base_folder, capsys):
     assert train(base_folder, TEXTS, data={"stage": "pt", "eval_size": 4, "tokenized_path": "saved"}) == 0
-    assert "the figures depend on packing" in capsys.readouterr().err
+    assert "the metrics depend on packing" in capsys.readouterr().err
 
 
 def test_two_processes_give_the_figures_of_one(evaluate, model_folder, base_folder):

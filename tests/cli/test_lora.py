@@ -155,7 +155,7 @@ def test_a_missing_adapter_stops_training_only(base_folder):
 
 def test_what_cannot_be_merged_is_refused_and_leaves_nothing(adapter, base_folder):
     assert "has no adapter_config.json" in command("merge", base_folder, "merged")
-    assert "exists and is left alone" in command("merge", adapter, adapter)
+    assert "exists already, and will not be overwritten" in command("merge", adapter, adapter)
     assert command("merge", adapter, "merged", "--dtype", "bf16") == 2
     wider = saved("wider", tiny("llama", hidden_size=96))
     assert "it does not fit wider" in command("merge", adapter, "merged", "--model", wider)

@@ -313,7 +313,7 @@ def test_unshuffled_datasets_keep_their_order_and_a_curriculum_trains_in_it(open
 
 def test_an_order_that_cannot_be_kept_is_named(caplog):
     load_recipe(two_datasets(shuffle_merged_datasets=False, streaming=True))
-    assert "`shuffle_merged_datasets: false` cannot be honoured" in caplog.text
+    assert "`shuffle_merged_datasets: false` has no effect" in caplog.text
     for top in ({}, {"shuffle_merged_datasets": False, "sample_packing": True}):
         with pytest.raises(ConfigError, match="`curriculum_sampling` is not supported"):
             load_recipe(two_datasets(curriculum_sampling=True, **top))

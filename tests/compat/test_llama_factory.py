@@ -94,7 +94,7 @@ def test_llama_factory_needs_no_registry_for_a_tokenized_path(opened, caplog):
     keys = {"dataset": "plain", "dataset_dir": "data", "tokenized_path": "saved"}
     rows = opened(keys).train_dataset.to_list()
     Path("data").rename("gone")
-    assert opened(keys).train_dataset.to_list() == rows and "registry is not at hand" in caplog.text
+    assert opened(keys).train_dataset.to_list() == rows and "registry was not found" in caplog.text
 
 
 BOTH_HUBS = {"hf_hub_url": "team/hf", "ms_hub_url": "team/ms"}

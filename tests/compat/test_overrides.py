@@ -47,7 +47,7 @@ def test_null_is_as_if_the_key_were_not_there():
         ("cutof_len=5", "Did you mean 'cutoff_len'"),
         ("max_length=5", "Did you mean 'data.max_length'"),
         ("trainig.max_steps=5", "Did you mean 'training'"),
-        ("zzz=null", "Name one of its keys"),
+        ("zzz=null", "Name one of that config's keys"),
         ("cutoff_len", "Cannot read the override"),
     ],
 )

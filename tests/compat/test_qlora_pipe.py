@@ -58,7 +58,10 @@ def test_qlora_pipe_token_ids_and_keys_of_the_trainer(opened):
 
 @pytest.mark.parametrize(
     ("top", "named"),
-    [({"rl": "dpo"}, "one stage, and these are for dpo, pt"), ({"test_datasets": [{"path": "a"}]}, "test_datasets")],
+    [
+        ({"rl": "dpo"}, "one stage, but these datasets are for dpo, pt"),
+        ({"test_datasets": [{"path": "a"}]}, "test_datasets"),
+    ],
 )
 def test_what_an_axolotl_file_within_qlora_pipe_cannot_hold(top, named):
     Path("inner.yml").write_text(json.dumps(axolotl(top=top)))

@@ -232,6 +232,6 @@ def test_a_benchmark_with_splits_asks_which(make, caplog, path):
     splits = datasets.DatasetDict(dict.fromkeys(("train", "test"), datasets.Dataset.from_list(EXAM)))
     splits.save_to_disk("saved")
     for split in ("test", None):
-        assert "only `train` is looked for" not in caplog.text
+        assert "only its `train` split is searched for" not in caplog.text
         make(chats(2), decontaminate=[{"path": splits if path == "rows" else path, "split": split}, "exam.jsonl"])
-    assert caplog.text.count("only `train` is looked for") == 1
+    assert caplog.text.count("only its `train` split is searched for") == 1

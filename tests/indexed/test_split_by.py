@@ -197,7 +197,7 @@ def test_it_is_refused_or_warned_of_where_it_means_nothing(make, caplog):
     make(datasets=[customers(), {"path": customers(), "eval_size": 1}], split_by="customer")
     assert not caplog.text
     make(datasets=[{"path": customers(), "split_by": "customer"}, {"path": customers(), "eval_size": 1}])
-    assert "`split_by` has no effect where no `eval_size` goes with it" in caplog.text
+    assert "`split_by` has no effect without an `eval_size` for the same dataset" in caplog.text
 
 
 def test_evaluating_alone_and_a_saved_folder_hold_out_the_same(make):

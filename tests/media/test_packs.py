@@ -202,7 +202,7 @@ def test_wrong_positions_are_found_however_little_they_change(of, monkeypatch, i
     for layer in model.get_decoder().layers:
         layer.self_attn.q_norm.weight.data *= 1e-6
     monkeypatch.setattr(media_check.PositionAxes, "of", lambda model: None)
-    with pytest.raises(ConfigError, match="positions in the pack were not its own"):
+    with pytest.raises(ConfigError, match="positions in the pack differed from its positions alone"):
         (data.prepare() if is_prepared else data).trainer_kwargs(model, arguments())
     assert "position_ids" in batches_of(of("qwen3_vl", chats(3), packing=True).trainer_kwargs(model, arguments()), 1)[0]
 
@@ -215,7 +215,7 @@ def test_wrong_positions_are_found_however_little_they_change(of, monkeypatch, i
 def test_flash_attention_is_refused_where_image_tokens_attend_both_ways(of):
     model = family("gemma3").model()
     set_attention(model.config, "flash_attention_2")
-    with pytest.raises(ConfigError, match="see each other both ways"):
+    with pytest.raises(ConfigError, match="attend to each other in both directions"):
         of("gemma3", mixed_chats(3), packing=True).trainer_kwargs(model, arguments())
 
 

@@ -173,7 +173,7 @@ def test_tools_that_the_trainer_would_leave_out_are_refused(of, pairs, streaming
 def test_orpo_takes_no_images(of, pairs):
     from trl.experimental.orpo import ORPOConfig
 
-    with pytest.raises(ConfigError, match="ORPO and CPO trainers take none"):
+    with pytest.raises(ConfigError, match="ORPO and CPO trainers do not support them"):
         of("llava", pairs, stage="dpo", media_dir="media").trainer_kwargs(
             family("llava").model(), arguments(ORPOConfig)
         )

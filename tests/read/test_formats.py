@@ -73,7 +73,7 @@ def test_pretokenized_rows(make, row, expected):
         ({"messages": ["hello"]}, "role and content"),
         ({"messages": []}, "empty"),
         ({"Text": "a", "TEXT": "b"}, r"\['Text', 'TEXT'\] could each be 'text'"),
-        ({"messages": [user("a"), reply([{"type": "text", "text": "b", "weight": 0}])]}, "Flag whole messages"),
+        ({"messages": [user("a"), reply([{"type": "text", "text": "b", "weight": 0}])]}, "Set it on a whole message"),
         ({"instruction": "a", "output": 1.5}, "must be text"),
         ({"prompt": "a", "completion": "b", "system": "s"}, "`system` would be lost"),
         ({"prompt": "a", "query": "b", "response": "c"}, "`query` would be lost"),

@@ -162,7 +162,11 @@ def test_reading_the_stream_while_a_trainer_does_leaves_its_position_alone(strea
 
 @pytest.mark.parametrize(
     ("ranks", "batch_size", "served", "cause"),
-    [(3, 3, 6, "is 3, which does not divide"), (2, 2, 6, "batches have 2 rows"), (2, 3, 7, "middle of a lane's turn")],
+    [
+        (3, 3, 6, "evenly among the 3 DataLoader workers"),
+        (2, 2, 6, "batches have 2 rows"),
+        (2, 3, 7, "middle of a lane's turn"),
+    ],
 )
 def test_the_warning_of_shared_lanes_names_the_cause(stream, caplog, ranks, batch_size, served, cause):
     data = stream(numbered(30))
@@ -207,7 +211,7 @@ def test_token_batches_resume_in_a_trainer_and_stay_grouped_as_they_were(stream,
     state = json.loads((file := Path("out/checkpoint-3/trainer_state.json")).read_text())
     state["stateful_callbacks"][positions.STATE_KEY]["rules"]["token_batches"]["flatten"] = True
     file.write_text(json.dumps(state))
-    with pytest.raises(ConfigError, match="one long line.*same attention"):
+    with pytest.raises(ConfigError, match="one long sequence.*same attention"):
         run("out/checkpoint-3", 0)
 
 

@@ -65,14 +65,14 @@ def test_a_harmless_edit_is_no_difference(loader, caplog, edit):
         ({"packing": True}, "`packing` was False and is now True"),
         ({"stop": "all_exhausted"}, "`stop` was 'first_exhausted'"),
         ({"b": {"max_length": 32}}, "`max_length` of dataset 'b' was 64 and is now 32"),
-        ({"b": {"weight": 2}}, "the `weight` of dataset 'b' is another share"),
+        ({"b": {"weight": 2}}, "the `weight` of dataset 'b' gives it a different share"),
         ({"b": {"columns": {"labels": None}}}, "`columns` of dataset 'b' has changed"),
         ({"a": {"handlers": [LONG_ENOUGH | {"min": 2}]}}, "`handlers` of dataset 'a' has changed"),
         ({"chat_template": template("mistral")}, "the `chat_template` of dataset 'a' has changed"),
         ({"datasets": ["a"]}, r"`datasets` was \['a', 'b'\] and is now \['a'\]"),
         ({"a": {"path": "a/one.jsonl", "name": "a"}}, "the file a/two.jsonl of dataset 'a' is gone"),
         ({"b": {"path": ["b.jsonl", "a/two.jsonl"]}}, "the file a/two.jsonl of dataset 'b' is new"),
-        ({"a": {"path": ["a/two.jsonl", "a/one.jsonl"], "name": "a"}}, "a/two.jsonl of dataset 'a' comes in another"),
+        ({"a": {"path": ["a/two.jsonl", "a/one.jsonl"], "name": "a"}}, "a/two.jsonl of dataset 'a' comes at another"),
         ({"b": {"path": numbered(80, first=300), "name": "b"}}, "the content of dataset 'b' is new or has changed"),
     ],
 )
@@ -167,7 +167,7 @@ def test_version_1_cannot_tell_what_differs(make):
         loader.load_state_dict(state | {"encoding": "other"})
     with pytest.raises(DataError, match="it has 70000 lanes"):
         loader.load_state_dict(state | {"layout": {"workers": 70000}})
-    with pytest.raises(ConfigError, match="did not note which"):
+    with pytest.raises(ConfigError, match="did not record which"):
         make(chats(3), streaming=True).train_dataloader(2).load_state_dict(state)
 
 
@@ -179,10 +179,10 @@ def marked(state, rows=0):
     ("saved", "damage", "message"),
     [
         (None, marked({"feeds": [{"cursor": {"open": [[9, 0, 0]]}}]}), "lies outside this data"),
-        ("saved", marked({"feeds": []}), "not of a `tokenized_path`"),
+        ("saved", marked({"feeds": []}), "does not belong to a `tokenized_path`"),
         (None, marked(None, rows=5), "starts after its rows"),
         (None, {"served": 4}, "lacks `lanes`"),
-        (None, {"rules": {}}, "of other datasets"),
+        (None, {"rules": {}}, "saved for other datasets"),
         ("saved", {"rules": {"token_batches": {"budget": 9, "flatten": False}}}, "another `batch_tokens`"),
         (None, {"version": 3}, "version 3.*Upgrade"),
     ],

@@ -133,7 +133,7 @@ def test_pretrained_t5_recognises_our_batches(make, t5):
         ({"spans": "uniform"}, "Uniform spans need a `max_span`"),
         ({"spans": "uniform", "min_span": 5, "max_span": 4}, "Uniform spans need a `max_span`"),
         ({"spans": "normal", "min_span": 5}, "`mean_span` must lie between"),
-        ({"max_span": 10}, "need `spans`"),
+        ({"max_span": 10}, "do not apply to `spans: partition`"),
         ({"pivot": "uniform"}, "`kind: s`"),
     ],
 )

@@ -65,7 +65,9 @@ def _packed(serving: Serving, pad_token_id: int, media: MediaCheck) -> Any:
 def _can_flatten_media(serving: Serving, collator: Any, args: Any) -> bool:
     reason = next(filter(None, (collator.unpacked.get(medium) for medium in serving.media)), None)
     if reason and args.process_index == 0:
-        logger.warning("Batches are padded, as their media cannot share one line: %s.", reason)
+        logger.warning(
+            "Batches are padded instead of flattened, as rows with media cannot be packed for this model: %s.", reason
+        )
     return not reason
 
 
@@ -75,7 +77,7 @@ def _can_flatten(check: PackCheck, model: Any, args: Any) -> bool:
         return False
     reason = check.why_packs_leak(model, args) if unwrapped(model) else why_split_breaks_packs(model, args)
     if reason and args.process_index == 0:
-        logger.warning("Batches are padded, as documents in one line could leak into each other: %s.", reason)
+        logger.warning("Batches are padded instead of flattened, as documents could leak into each other: %s.", reason)
     return not reason
 
 

@@ -59,7 +59,7 @@ def _decoded(feature: ImageFile, row: dict[str, Any]) -> dict[str, Any]:
 def _refusing_images(row: dict[str, Any]) -> dict[str, Any]:
     if row.get("images"):
         raise DataError(
-            "A row of the stream has images, and its first rows had none, so the trainer was set up for text. "
-            "Name the column, as in `columns: {images: images}`."
+            "A row of the stream has images, and its first rows had none, so the trainer was set up for text. To set "
+            "it up for images, name the column in the dataset's entry, as in `columns: {images: images}`."
         )
     return row

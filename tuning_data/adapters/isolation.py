@@ -61,7 +61,10 @@ class PackCheck(TrainerCallback):
             return None
         inner = unwrapped(model)
         if inner is None:
-            logger.warning("Packs were not checked for leaks, as %s is no Transformers model.", type(model).__name__)
+            logger.warning(
+                "Packed documents were not checked for leaks into each other, as %s is not a Transformers model.",
+                type(model).__name__,
+            )
             return None
         if getattr(inner.config.get_text_config(), "alibi", False):  # a trial is too short to show it
             return "ALiBi's biases ignore `position_ids`, so far into a pack they lose their precision"

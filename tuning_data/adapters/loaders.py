@@ -27,8 +27,9 @@ def train_dataloader(serving: Serving, batch_size: int, replica: Replica | None,
     config, token_batches = serving.pipeline.config, _token_batches(serving)
     if token_batches and token_batches.flatten and is_main_process():
         logger.warning(
-            "With `packing`, each batch of `batch_tokens` is one long line, which is several times slower under "
-            "sdpa and eager attention. Unless the model uses flash or flex attention, remove `packing`."
+            "With `packing`, each batch of `batch_tokens` is flattened into one long sequence, which is several "
+            "times slower under sdpa and eager attention. Unless the model uses flash or flex attention, remove "
+            "`packing`."
         )
     if isinstance(train := serving.train, Stream):
         return StreamLoader(train, train.start(token_batches), serving.collator, batch_size, replica, **options)

@@ -16,7 +16,7 @@ from tuning_data.collators import MediaCollator, PackedMediaCollator
 from tuning_data.media import Medium
 from tuning_data.tasks.task import Task
 
-_BOTH_WAYS = "the medium's tokens see each other both ways, which flash attention cannot do"
+_BOTH_WAYS = "the model's media tokens attend to each other in both directions, which flash attention cannot do"
 _SCALED_BY_LENGTH = "dynamic", "longrope"  # kinds of rotary embedding that depend on the highest position
 
 
@@ -97,7 +97,10 @@ def _fault_beside(
 
 def _why_none(task: Task, args: Any) -> str | None:
     if trainer_of(task, args).is_experimental:
-        return "the ORPO and CPO trainers take none. Use DPO"
+        return "the ORPO and CPO trainers do not support them. Use DPO"
     if parallelism_of(args).cp_enabled or parallelism_of(args).sp_enabled:
-        return "context and sequence parallelism would part their tokens from their features. Train without those"
+        return (
+            "context and sequence parallelism would separate their tokens from their features. Train without that "
+            "parallelism"
+        )
     return None

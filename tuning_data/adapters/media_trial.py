@@ -34,9 +34,9 @@ def fault_with_media(
         influence = influence_on(packed.states, packed.nudge)
     # Either may move the output less than half precision does, so they are compared themselves.
     if any((in_pack != own).any() for in_pack, own in zip(packed.positions, alone.positions)):
-        return "a document's positions in the pack were not its own"
+        return "a document's positions in the pack differed from its positions alone"
     if any((in_pack != own).any() for in_pack, own in zip(packed.masks, alone.masks)):
-        return "a document's attention mask in the pack was not its own"
+        return "a document's attention mask in the pack differed from its mask alone"
     return fault_in_outputs(model, packed.states, alone.states, influence, len(first))
 
 

@@ -28,7 +28,8 @@ class MetricNamesCallback(TrainerCallback):
         metric = (args.metric_for_best_model or "").removeprefix("eval_")
         if metric and not f"eval_{metric}".startswith(self._prefixes) and args.process_index == 0:
             logger.warning(
-                "The best model is chosen by the last evaluation set alone. To choose another, write it like %s.",
+                "The best model is chosen by the last evaluation set alone. To choose by another set, put its name "
+                "in `metric_for_best_model`, as in %s.",
                 show(self._prefixes[0] + metric),
             )
 
@@ -50,7 +51,9 @@ def refuse_unknown_metric(args: Any, trainer: StockTrainer, sets: list[str], *, 
     prefixes = tuple(f"{name}_" for name in sets) if len(sets) > 1 else ("",)
     choices = f"Choose from: {', '.join(f'eval_{prefix}{name}' for prefix in prefixes for name in usual)}."
     if len(sets) == 1 and metric in (f"{sets[0]}_{name}" for name in usual):
-        raise ConfigError(f"With one evaluation set, `metric_for_best_model` does not name it. {choices}")
+        raise ConfigError(
+            f"With one evaluation set, `metric_for_best_model` must not include the set's name. {choices}"
+        )
     # TRL gives its own metrics without a name too, so those work, for the last set.
     if not metric.startswith(prefixes) and (metric.endswith("loss") or not trainer.is_of_trl):
         raise ConfigError(

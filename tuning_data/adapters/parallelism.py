@@ -25,7 +25,7 @@ def parallelism_of(args: Any) -> Any:
 def why_split_breaks_packs(model: Any, args: Any) -> str | None:
     parallelism = parallelism_of(args)
     if parallelism.cp_enabled:
-        return "context parallelism drops the mask that keeps them apart"
+        return "context parallelism drops the attention mask that keeps them apart"
     if parallelism.sp_enabled and ("flash" not in attention_of(model, args) or args.per_device_train_batch_size > 1):
         return "sequence parallelism (Ulysses) keeps them apart only under flash attention, at a batch size of 1"
     if uses_data_parallel(model, args):

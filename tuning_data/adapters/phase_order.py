@@ -40,7 +40,9 @@ class _UnshuffledText(TextDataset):
 def never_shuffled(dataset: Any) -> Any:
     """`KTOTrainer` shuffles its dataset whatever its arguments say. Each phase is in a random order already."""
     if not isinstance(dataset, TextDataset):
-        raise ConfigError("In stage kto, `phases` need a `cache_dir` that can be written to. Choose another.")
+        raise ConfigError(
+            "In stage kto, `phases` need a `cache_dir` that can be written to. Set it to a writable folder."
+        )
     dataset.__class__ = _UnshuffledText
     return dataset
 
@@ -82,9 +84,9 @@ def _refuse_other_steps(args: Any, state: Any, steps: int) -> None:
         logger.warning("The `phases` begin again from the first, as `ignore_data_skip` is true.")
     elif state.global_step and saved != steps:
         raise ConfigError(
-            f"The checkpoint's `phases` took {saved} steps and would now take {steps}, so training would go on in the "
-            "wrong place. Keep the data, and the batch size times ranks times accumulation. To begin these phases "
-            "from the first, set `ignore_data_skip: true`."
+            f"The checkpoint's `phases` took {saved} steps and would now take {steps}, so training would resume in "
+            "the wrong place. Resume with the same data and the same global batch size (batch size times ranks times "
+            "accumulation steps). To begin these phases from the first, set `ignore_data_skip: true`."
         )
     state.stateful_callbacks[_STEPS_KEY] = steps
 

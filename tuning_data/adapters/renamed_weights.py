@@ -40,4 +40,7 @@ def _load_if_renamed(model: Any, checkpoint: Any, args: Any) -> None:
     with torch.random.fork_rng(devices=[]):
         inner.load_state_dict(type(inner).from_pretrained(checkpoint, dtype=inner.dtype).state_dict())
     if args.process_index == 0:
-        logger.warning("The trainer missed weights that %s has under other names. They are loaded now.", checkpoint)
+        logger.warning(
+            "The trainer missed weights that %s saves under other names than the model uses. They are loaded now.",
+            checkpoint,
+        )

@@ -23,7 +23,7 @@ from tuning_data.stream.stream import Stream
 
 _EVALUATION_EPOCH = 2**26  # fixed, and one that training never reaches
 _FIRST_ROWS = 128  # of a stream, that are read to see which media it has
-NEEDS_THE_MODEL = "only the model knows their positions. The collator of `trainer_kwargs` packs them"
+NEEDS_THE_MODEL = "only the model knows their positions. To pack them, use the collator from `trainer_kwargs`"
 _PACKED = {"PaddedCollator": "PackedCollator", "MediaCollator": "PackedMediaCollator"}
 _NOISE_KEY = pa.field("noise_key", pa.int64())
 

@@ -51,14 +51,19 @@ class Settings:
         if self._changes and self.args.process_index == 0:
             logger.warning("Set for the trainer: %s.", "; ".join(self._changes))
         if self._failures and self.args.process_index == 0:
-            logger.warning("Could not be set for the trainer, so see to it yourself: %s.", "; ".join(self._failures))
+            logger.warning("Could not be set for the trainer, so set it yourself: %s.", "; ".join(self._failures))
 
 
 def set_for_model(settings: Settings, pipeline: Pipeline, trainer: StockTrainer, pad_token_id: int) -> None:
     model = settings.model
     keep_4bit_weights_trainable(model)
     if trainer.peft_task == "SEQ_CLS" and hasattr(model, "config"):  # for a name, the trainer sets it as it loads
-        settings.set(model.config.get_text_config(), "pad_token_id", pad_token_id, "the score is read before padding")
+        settings.set(
+            model.config.get_text_config(),
+            "pad_token_id",
+            pad_token_id,
+            "the score is read at the last token before the padding",
+        )
     if pipeline.task.support.encoder_decoder:
         # Trainer reads this if it is there, and otherwise guesses from the signature of `forward`.
         if (inner := unwrapped(model) or model) is not None and not isinstance(inner, str):
@@ -101,9 +106,9 @@ def set_for_text(settings: Settings, pipeline: Pipeline, *, trains: bool) -> Non
     cuts_training = trains and any(entry.overflow == "truncate" for entry in pipeline.training)
     limits = [entry.max_length for entry in pipeline.training + ([] if cuts_training else pipeline.evaluation)]
     longest = max(limits, default=pipeline.config.max_length)
-    settings.set(args, "max_length", longest, "the recipe's limit, by which rows were counted")
+    settings.set(args, "max_length", longest, "the recipe's limit, which the report counts by")
     if hasattr(args, "truncation_mode"):  # the trainers without it always keep the start
-        settings.set(args, "truncation_mode", "keep_start", "as rows were counted")
+        settings.set(args, "truncation_mode", "keep_start", "the report counts on keeping the start of a row")
     for entry in pipeline.evaluation:
         if entry.max_length > longest:
             logger.warning(
@@ -115,8 +120,8 @@ def set_for_text(settings: Settings, pipeline: Pipeline, *, trains: bool) -> Non
     for entry in (pipeline.training if trains else pipeline.with_held_out_rows) + pipeline.evaluation:
         if entry.max_length < longest and entry.overflow == "truncate":
             logger.warning(
-                "The trainer cuts every row at %s tokens, so the rows of %r that the report counts as cut at %s "
-                "keep more. To hold that dataset to its own limit, set `overflow: drop`.",
+                "The trainer cuts every row at %s tokens, so long rows of %r keep more than the %s tokens that the "
+                "report counts. To hold that dataset to its own limit, set `overflow: drop`.",
                 longest,
                 entry.name,
                 entry.max_length,

@@ -122,7 +122,9 @@ def refuse_unshown_tools(trainer: StockTrainer, sets: list[Rows], *, has_images:
 
 def unshown_tools(*, has_images: bool) -> ConfigError:
     who, remedy = (
-        ("Where rows have images, TRL's", "Train them apart") if has_images else ("The ORPO and CPO", "Use DPO")
+        ("Where rows have images, TRL's", "Train rows with images and rows with tools in separate runs")
+        if has_images
+        else ("The ORPO and CPO", "Use DPO")
     )
     return ConfigError(
         f"{who} trainers do not show a row's `tools` to the chat template. {remedy}, or set `columns: {{tools: null}}`."

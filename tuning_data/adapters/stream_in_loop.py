@@ -44,7 +44,8 @@ class StreamLoader:
         self._start, self._position = start, start.start_of(0)
         if options.keys() & {"drop_last", "shuffle", "sampler"}:
             raise ConfigError(
-                "A stream shuffles itself and evens out its ranks. Remove `drop_last`, `shuffle` and `sampler`."
+                "A stream shuffles itself and gives every rank the same number of batches. Remove `drop_last`, "
+                "`shuffle` and `sampler`."
             )
         if not (isinstance(batch_size, Integral) and batch_size > 0):
             raise ConfigError(f"The batch size must be a whole number above 0, not {show(batch_size)}.")
@@ -59,7 +60,7 @@ class StreamLoader:
         return self._position.to_json()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        afresh = "Or leave it unloaded, to read the stream from its start."
+        afresh = "Or do not load this state, to read the stream from its start."
         self._position = resumed(self._stream, state, self._start, afresh)
 
     def __iter__(self) -> Iterator[Any]:

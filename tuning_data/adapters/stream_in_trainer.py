@@ -41,7 +41,7 @@ def endless_dataset(
     """
     args = settings.args
     settings.set(args.accelerator_config, "dispatch_batches", False, "each rank reads its own share")
-    settings.set(args, "dataloader_in_order", True, "resuming counts on it")
+    settings.set(args, "dataloader_in_order", True, "resuming needs the batches in order")
     settings.reset("train_sampling_strategy", "a stream shuffles itself")
     settings.reset("data_seed", "a stream's order follows the recipe's `seed`")
     # GRPO and RLOO repeat each prompt across ranks, so every rank reads them all, and resumes by skipping.
@@ -50,7 +50,12 @@ def endless_dataset(
     rows = _EndlessRows(stream, start, batch_size, not task.serves_text, adds_seq_lengths, task.config.track)
     callbacks.append(StreamCallback(rows, resumes=args.ignore_data_skip is not True, seeks=is_split))
     if is_split:
-        settings.set(args, "ignore_data_skip", args.ignore_data_skip or _SEEKS_INSTEAD, "the stream seeks instead")
+        settings.set(
+            args,
+            "ignore_data_skip",
+            args.ignore_data_skip or _SEEKS_INSTEAD,
+            "the stream seeks to its saved position instead",
+        )
     return as_iterable_dataset(rows, splittable=is_split)
 
 

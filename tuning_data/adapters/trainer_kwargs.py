@@ -146,7 +146,7 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
     else:
         set_for_tokens(settings, pipeline)
     if serving.task.serves_text and serving.media and getattr(settings.args, "precompute_ref_log_probs", False):
-        settings.set(settings.args, "precompute_ref_log_probs", False, "the trainer cannot with images")
+        settings.set(settings.args, "precompute_ref_log_probs", False, "the trainer does not support it with images")
     if pipeline.config.phases and serving.train is not None:
         set_for_phases(settings, generates=trainer.generates, streams=isinstance(serving.train, Stream))
     set_for_model(settings, pipeline, trainer, pad_token_id)
@@ -170,8 +170,8 @@ def _batching(serving: Serving, settings: Settings, pad_token_id: int, media: Me
     unseen = [each.column for each in getattr(batching.collator, "stand_ins", ()) if each not in serving.media]
     if unseen and args.process_index == 0:
         logger.warning(
-            "The stream may yet bring %s, so each batch has a stand-in that keeps the ranks in step. If it never does, "
-            "save that work with `columns: {%s}`.",
+            "The stream may yet bring %s, so each batch gets a small dummy input that makes every rank run that "
+            "encoder. If it never does, save that work with `columns: {%s}`.",
             " and ".join(unseen),
             ", ".join(f"{column}: null" for column in unseen),
         )

@@ -25,8 +25,9 @@ def arguments_for_images(serving: Serving, model: Any, args: Any, processor: Any
         return {"data_collator": WithStandIn(collator, processor)}
     if shards_weights(model, args) and any(map(has_rows_without_images, serving.known_rows)):
         raise ConfigError(
-            "Only some prompts have images. With sharded weights, a rank whose prompts have none would skip the vision "
-            "tower, and the job would hang. Train the two kinds apart, or without sharding."
+            "Only some prompts have images. With sharded weights, a rank whose prompts have none would skip the "
+            "vision tower, and the job would hang. Train prompts with and without images in separate runs, or turn "
+            "sharding off."
         )
     return {}
 

@@ -13,7 +13,7 @@ from tuning_data.errors import printable
 
 cache_app = typer.Typer(help="List or prune the cache.", rich_markup_mode=None)
 
-CacheDir = Annotated[Path | None, typer.Option(help="By default, the one under the Hugging Face cache.")]
+CacheDir = Annotated[Path | None, typer.Option(help="The cache folder. The default is $HF_HOME/tuning_data.")]
 
 _ABANDONED_SECONDS = 3600
 _UNFINISHED = ".*.partial", "tmp*"  # ours, and those of `datasets`

@@ -31,8 +31,8 @@ def checkpoint_to_resume(args: Any) -> Path | None:
     if setting is not True:
         if setting and (fault := _fault(Path(setting), needs_optimizer=False)):
             raise ConfigError(
-                f"training.resume_from_checkpoint: {setting} is not a checkpoint, or not a whole one: {fault}. "
-                "Name another, or set it to true."
+                f"training.resume_from_checkpoint: {setting} is not a checkpoint, or not a complete one: {fault}. "
+                "Name another, or set it to true to resume from the last complete one."
             )
         return Path(setting) if setting else None
     steps = {folder: folder.name.removeprefix("checkpoint-") for folder in Path(args.output_dir).glob("checkpoint-*")}
@@ -45,7 +45,7 @@ def checkpoint_to_resume(args: Any) -> Path | None:
         if not fault:
             return folder
         if args.process_index == 0:
-            logger.warning("Passing over %s, which is not whole: %s.", folder, fault)
+            logger.warning("Skipping the checkpoint %s, which is incomplete: %s.", folder, fault)
     return None
 
 

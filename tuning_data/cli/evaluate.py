@@ -95,7 +95,9 @@ def _is_beside_another_model(recipe: Recipe) -> bool:
     if Path(str(name)).resolve().is_relative_to(folder.resolve()) or not any(folder.glob("*.safetensors")):
         return False
     if is_main_process():
-        logger.warning("These figures are of %s. For the model in %s, add --model %s.", name, folder, folder)
+        logger.warning(
+            "Evaluating %s. To evaluate the trained model in %s instead, add --model %s.", name, folder, folder
+        )
     return True
 
 
@@ -120,7 +122,10 @@ def figures_of(trainer: Any, run: Run, *, without_reference: bool = False) -> di
     """By the set's name."""
     serving = serving_of(run.data)
     if run.pipeline.task.joins_documents and not serving.unjoined and is_main_process():
-        logger.warning("The tokenized_path holds its evaluation documents joined, so the figures depend on packing.")
+        logger.warning(
+            "The tokenized_path stores its evaluation documents joined into rows, so the metrics depend on packing. "
+            "To score each document by itself, evaluate from the raw data without `tokenized_path`."
+        )
     sets, collator = evaluation_sets(trainer, run), serving.unjoined_collator or trainer.data_collator
     sets |= {name: serving.for_evaluation(rows) for name, rows in serving.unjoined.items()}
     return {

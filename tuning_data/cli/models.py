@@ -173,8 +173,8 @@ def _check_adapter(recipe: Recipe, trainer: StockTrainer, tokenizer: Any) -> Non
     adapter = recipe.model[ADAPTER]
     if not isinstance(adapter, str):
         raise ConfigError(
-            f"One adapter can be trained further, and {show(adapter)} are to be merged into the model first. "
-            + _MERGE_FIRST.format("ADAPTER")
+            f"Only one adapter can be trained further, but the recipe has {show(adapter)}. Merge them into the model "
+            "first. " + _MERGE_FIRST.format("ADAPTER")
         )
     if (own := _peft_task_of(adapter)) != trainer.peft_task:
         raise ConfigError(
@@ -210,7 +210,7 @@ def merge_adapter(model_keys: dict[str, Any], folder: Path) -> None:
     if not adapter:
         raise ConfigError(f"{recipe.model['model_name_or_path']} has no adapter_config.json. Name a LoRA adapter.")
     if not is_vacant(folder):
-        raise ConfigError(f"{folder} exists and is left alone. Name a new folder.")
+        raise ConfigError(f"{folder} exists already, and will not be overwritten. Name a new folder.")
     tokenizer, processor = tokenizer_and_processor(recipe)
     options = {"dtype": recipe.model["dtype"], **hub_options(recipe)}
     base = _load_base(recipe, trainable_config(recipe), _peft_task_of(adapter), options)

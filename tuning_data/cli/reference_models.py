@@ -37,7 +37,7 @@ def reference_for(run: Run, asked: str | None) -> dict[str, Any] | None:
     """The `model` keys of the one that is asked for, or was recorded, or lies under the adapter; else None."""
     if not _uses_reference(run):
         if asked and is_main_process():
-            logger.warning("--reference has no effect, as the figures of %s need no reference model.", run.stock.name)
+            logger.warning("--reference has no effect, as the metrics of %s need no reference model.", run.stock.name)
         return None
     own = _names(run.recipe.model)
     if asked:
@@ -49,7 +49,7 @@ def reference_for(run: Run, asked: str | None) -> dict[str, Any] | None:
             logger.warning("Rewards are measured against %s.", keys.get(ADAPTER, keys["model_name_or_path"]))
         else:
             logger.warning(
-                "There is no other model to measure rewards against, so a reply's reward is its log-probability "
+                "There is no reference model to measure rewards against, so a reply's reward is its log-probability "
                 "alone. If this model was trained by DPO, name the one that it started from with --reference."
             )
     return None if keys == own else keys

@@ -134,6 +134,6 @@ def _reward_functions(recipe: Recipe, modules: list[ModuleType]) -> list[Any]:
         known |= {name: module for name, value in vars(module).items() if callable(value) and not name.startswith("_")}
     for name in recipe.reward_functions or [""]:
         if name not in known:
-            problem = f"there is none named {show(name)}" if name else "stage prompt needs at least one"
+            problem = f"there is none named {show(name)}" if name else "stage prompt needs at least one reward function"
             raise ConfigError(f"reward_functions: {problem}. {suggest(name, known)} Load your own with --import FILE.")
     return [getattr(known[name], name) for name in recipe.reward_functions]

@@ -30,8 +30,9 @@ def print_trace(output_dir: Path, step: int, *, with_text: bool) -> None:
         logger.warning("%s", problem)
     if not recorded.is_exact:
         logger.warning(
-            "The trainer changed the prompts, so these are all whose replies were generated together. "
-            "If that was for several steps, this one held only some."
+            "The trainer changed the prompts, so they cannot be matched to steps. These are all the prompts whose "
+            "replies were generated together. If those replies were used for several steps, this step held only some "
+            "of them."
         )
     places = _places(origins, recorded.start)
     if with_text:

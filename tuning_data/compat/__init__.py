@@ -59,7 +59,10 @@ def load_recipe(source: Source | DataConfig, overrides: Sequence[str] = (), *, t
     recipe = Recipe.parse(keys)
     if trains and obstacles:
         raise ConfigError("\n".join(obstacles))
-    notes += [f"This stops `tuning-data train`, but not the data. {obstacle}" for obstacle in obstacles]
+    notes += [
+        f"The data can be prepared, but `tuning-data train` will refuse this config. {obstacle}"
+        for obstacle in obstacles
+    ]
     if notes and is_main_process():
         logger.warning("\n- ".join(notes))
     return recipe
@@ -137,7 +140,11 @@ def _first_step(override: str) -> str:
 def _unknown_override(key: str, theirs: Keys, given: Mapping[str, Any]) -> ConfigError:
     known = {*theirs.asked, *map(str, given), *Recipe.model_fields}
     nearest = f"data.{key}" if key in DataConfig.model_fields else next(iter(get_close_matches(key, sorted(known))), "")
-    remedy = f"Did you mean {nearest!r}?" if nearest else "Name one of its keys, or one of ours as in data.max_length."
+    remedy = (
+        f"Did you mean {nearest!r}?"
+        if nearest
+        else "Name one of that config's keys, or a recipe key such as data.max_length."
+    )
     return ConfigError(
         f"Cannot override {show(key)}: nothing reads that key in this config of {theirs.place}. {remedy}"
     )

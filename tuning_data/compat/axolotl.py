@@ -121,7 +121,7 @@ def _order(theirs: Keys, draft: Draft) -> None:
     elif is_curriculum:
         draft.training["train_sampling_strategy"] = "sequential"
     elif not shuffles and data.get("streaming"):
-        draft.notes.append("`shuffle_merged_datasets: false` cannot be honoured: a stream is always shuffled.")
+        draft.notes.append("`shuffle_merged_datasets: false` has no effect: a stream is always shuffled.")
     elif not shuffles:
         data["mix"] = "concat" if len(data["datasets"]) > 1 else None
         draft.notes.append(

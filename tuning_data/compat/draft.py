@@ -15,12 +15,12 @@ _OWN_OR_CHATML = (
 )
 _OWN_TEMPLATE = "The model's own chat template is used in place of {}; set `data.chat_template` for another."
 OWN_TRUNCATION = "A long conversation is cut after its last whole reply, and a prompt is never shortened."
-OWN_SPLIT = "Evaluation rows are chosen by content, so copies of a row stay on one side."
+OWN_SPLIT = "Evaluation rows are chosen by content, so copies of a row stay on one side of the split."
 OWN_PACKING = "Packs are filled best-fit over the whole dataset, and their documents do not attend to each other."
 # Notes on keys that we do not apply.
 BY_THE_LAUNCHER = "The config of `accelerate launch` takes the place of {}."
-OTHER_DATA = "The rows are made without {}, and so may differ from theirs."
-OTHER_MODEL = "`tuning-data train` would train without {}, and so give another model."
+OTHER_DATA = "The rows are made without {}, and so may differ from the original tool's."
+OTHER_MODEL = "`tuning-data train` would train without {}, and so produce a different model."
 
 
 @dataclass

@@ -57,8 +57,8 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
         draft.notes.append(OWN_PACKING)
     if data["response_template"]:
         draft.notes.append(
-            "Markers are found by their place in the text, "
-            "also under packing; conversations are masked by their template."
+            "The response and instruction markers are searched for in the text and not in the token ids, also under "
+            "packing; conversations are masked by their chat template."
         )
     theirs.only(do_dataprocessing_only=False)
     tokens = theirs.take("add_special_tokens", (list, str), [])

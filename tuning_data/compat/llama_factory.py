@@ -50,7 +50,10 @@ def _is_registry(keys: dict[str, Any]) -> bool:
 def translate_data(theirs: Keys, draft: Draft) -> None:
     if _is_registry(registry := theirs.unread()):
         draft.data["datasets"] = [registry_entry(registry, name, str(draft.folder), "sft") for name in registry]
-        draft.notes.append("This is a registry, so every entry is listed. Keep those that you train on.")
+        draft.notes.append(
+            "This file is a dataset registry and not a training config, so every entry is listed. Keep those that "
+            "you train on."
+        )
         theirs.drop(*registry)
         return
     data = draft.data
@@ -123,7 +126,7 @@ def _datasets(theirs: Keys, draft: Draft) -> bool:
             if not theirs.peek("tokenized_path"):
                 raise
             registry, names = {}, {}
-            draft.notes.append("The registry is not at hand, so only `tokenized_path` is read.")
+            draft.notes.append("The dataset registry was not found, so only `tokenized_path` is read.")
     limit = theirs.take("max_samples", int)
     tokens = {"huggingface": theirs.take("hf_hub_token", str), "modelscope": theirs.take("ms_hub_token", str)}
     for key, own in names.items():

@@ -48,7 +48,10 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
         if any(entry["name"] and entry["name"] == other["name"] for other in data["datasets"]):
             entry["name"] += "_eval"
     data["stage"] = _stage(theirs, data["datasets"] + data["eval_datasets"])
-    draft.notes.append(f"Its command chooses the stage, and this is taken for {data['stage']}. `stage` sets another.")
+    draft.notes.append(
+        f"A v1 config does not name its stage, so {data['stage']} is assumed. To choose another, add an override such "
+        "as stage=dpo."
+    )
     data["max_length"] = theirs.take("cutoff_len", int, 2048)
     template, named = theirs.take("custom_chat_template", str), theirs.take("template", str)
     data["chat_template"] = template or (named and draft.template_named(named, f"`template: {named}`")) or None

@@ -45,12 +45,12 @@ def translate_data(theirs: Keys, draft: Draft) -> None:
             ]
             each.finish()
     if len(stages - {"pt"}) > 1 or ("pt" in stages and stages - {"pt", "sft"}):
-        theirs.refuse("datasets", f"One run has one stage, and these are for {', '.join(sorted(stages))}.")
+        theirs.refuse("datasets", f"One run has one stage, but these datasets are for {', '.join(sorted(stages))}.")
     data["stage"] = next(iter(stages - {"pt"}), "pt")
     if data["stage"] == "pt":
         data |= {"bos_every_row": True, "isolate_documents": False}
     if "pt" in stages:
-        draft.notes.append("No token of a text is lost, the last short row included.")
+        draft.notes.append("No token of a text is lost: even its last, short row is kept.")
     data["batch_tokens"] = theirs.take("batch_size_tokens", int)
     if interleaves:
         data |= {"mix": "interleave", "stop": stop, "mix_by": "tokens" if data["batch_tokens"] else None}

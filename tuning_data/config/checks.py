@@ -136,7 +136,7 @@ def _idle_conditions(config: DataConfig) -> Iterator[tuple[tuple[str, ...], str]
         yield ("merge_eval",), "without `eval_size` or `eval_datasets`"
     in_use = {BY_ROW, *(entry.split_by for entry in training if entry.eval_size)}
     if any(section.split_by not in in_use for section in (config, *config.datasets, *config.eval_datasets)):
-        yield ("split_by",), "where no `eval_size` goes with it"
+        yield ("split_by",), "without an `eval_size` for the same dataset"
     if any("subsample_by" in entry.changed_keys() and not entry.subsample for entry in training + evaluation):
         yield ("subsample_by",), "without `subsample`"
 

@@ -29,7 +29,10 @@ class Denoiser(Section):
         if self.spans != "uniform" and not self.min_span <= self.mean_span <= (self.max_span or self.mean_span):
             raise ValueError("`mean_span` must lie between `min_span` and `max_span`.")
         if self.spans == "partition" and (self.min_span > 1 or self.max_span or self.favor_long):
-            raise ValueError("`min_span`, `max_span` and `favor_long` need `spans`: geometric, uniform or normal.")
+            raise ValueError(
+                "`min_span`, `max_span` and `favor_long` do not apply to `spans: partition`, the default. Set "
+                "`spans` to geometric, uniform or normal."
+            )
         if self.pivot != "fixed" and self.kind != "s":
             raise ValueError("Only a denoiser of `kind: s` has a `pivot`.")
         return self

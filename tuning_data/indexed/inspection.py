@@ -31,9 +31,17 @@ _MUCH_LOST = 0.1
 _MESSAGES = {
     "doubled_bos": "start with BOS twice. Remove it from the text or from the template",
     "doubled_eos": "end with EOS twice. Remove it from the text",
-    "untrained_end_token": "train a reply that no special token ends, so the model may not learn to stop",
-    "unknown_tokens": "hold the unknown token: the tokenizer cannot spell some of their text",
-    "eval_in_train": "are for evaluation, and are in the training data too",
+    "untrained_end_token": (
+        "train a reply that no special token ends, so the model may not learn to stop. Check that the chat template or "
+        "your formatted text ends each reply with one"
+    ),
+    "unknown_tokens": (
+        "hold the unknown token: the vocabulary lacks some of their characters. Clean the text, or list those under "
+        "`tokenizer.add_tokens`"
+    ),
+    "eval_in_train": (
+        "are for evaluation, and are in the training data too, which flatters the metrics. Remove them from one side"
+    ),
 }
 
 

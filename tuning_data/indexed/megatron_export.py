@@ -46,7 +46,10 @@ class DocumentTokenizer:
         texts = SentencePieceEncoder(model)
         bos_id, eos_id = texts.pieces.bos_id(), texts.pieces.eos_id()
         if bos and bos_id < 0:
-            raise ConfigError(f"{model} has no BOS. Pass --tokenizer-type GPTSentencePieceTokenizer.")
+            raise ConfigError(
+                f"{model} has no BOS token to put before each document. To add none, pass --tokenizer-type "
+                "GPTSentencePieceTokenizer."
+            )
         return cls(texts, len(texts.pieces) - 1, eos_id if eos_id >= 0 else None, [bos_id] * bos)
 
 

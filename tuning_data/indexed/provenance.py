@@ -52,8 +52,8 @@ def differences(stored: Provenance, pipeline: Pipeline) -> Iterator[str]:
             yield "the tokenizer or processor has changed"
         elif is_main_process():  # as the first release made it, and so it must open
             logger.warning(
-                "The tokenized_path holds targets that were encoded like sources, with their language code. "
-                "Set `rebuild: true` to correct them."
+                "The tokenized_path holds targets that were encoded like sources, with the source language's code. "
+                "Set `rebuild: true` to give them the target language's code."
             )
     options = _run_options(pipeline)
     if not config.datasets:

@@ -31,9 +31,8 @@ def current_manifest(pipeline: Pipeline) -> Manifest | None:
         )
     if changes := list(differences(manifest.provenance, pipeline)):
         raise Outdated(
-            f"The tokenized_path {folder} was made from something else: {'; '.join(changes[:5])}. "
-            f"Set `rebuild: true`{'' if can_build else ' and give `datasets`'} to replace it, "
-            "or choose another `tokenized_path`."
+            f"The tokenized_path {folder} no longer matches this recipe: {'; '.join(changes[:5])}. Set `rebuild: "
+            f"true`{'' if can_build else ' and give `datasets`'} to replace it, or choose another `tokenized_path`."
         )
     return manifest
 

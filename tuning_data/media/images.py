@@ -29,7 +29,7 @@ class Images(Medium):
             image.draft("L", (1, 1))  # JPEG still reads every byte, and computes one pixel in 64
             image.load()
             if image.mode.startswith(("I", "F")) and np.asarray(image).max() > 255:
-                raise Unreadable("its greys have over 8 bits, and would turn white in RGB; scale them down")
+                raise Unreadable("it is greyscale with over 8 bits, and would turn white in RGB; convert it to 8 bits")
             return (height, width) if image.getexif().get(_ORIENTATION) in _ON_ITS_SIDE else (width, height)
 
     def load(self, reference: str, processor: Any, media_dir: str | None = None) -> Any:
@@ -57,7 +57,7 @@ def _opened_image(reference: str, media_dir: str | None) -> Iterator[Any]:
     with opened(reference, "image", media_dir, SyntaxError) as file:
         try:
             if (image := images.open(file)).format == "EPS":
-                raise Unreadable("PostScript is a program, and is not run")
+                raise Unreadable("PostScript is a program, and is not run; convert it to PNG or JPEG")
             yield image
         except images.DecompressionBombError:
             raise PastLimit(f"has over {2 * images.MAX_IMAGE_PIXELS:,} pixels. Scale it down") from None

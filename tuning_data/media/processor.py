@@ -66,7 +66,7 @@ class MediaProcessor:
             if self.have_one_tower(first, second):
                 raise ConfigError(
                     f"{self.name} gives {first.plural} and {second.plural} the same names or tokens, so one batch "
-                    "cannot hold both. Train them in runs of their own."
+                    "cannot hold both. Train them in separate runs."
                 )
 
     def _outputs_of(self, medium: Medium) -> set[str | int]:

@@ -12,7 +12,7 @@ from tuning_data.media.references import PastLimit, Unreadable, opened
 MAX_SECONDS = 3600
 
 _TOO_LONG = f"is longer than {MAX_SECONDS // 60} minutes. Cut it into clips"
-_CUT_SHORT = "it ends before its header says"
+_CUT_SHORT = "it is shorter than its header says"
 _SLACK_SECONDS = 0.25
 _UNKNOWN_SIZE = 0x7FFF0000  # a program that writes WAV to a pipe states this size, or more
 

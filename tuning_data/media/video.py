@@ -157,7 +157,7 @@ def _frame_rate(stream: Any, times: list[Any]) -> float:
 
 def _size_of_images(reference: str, sizes: list[tuple[int, int]]) -> VideoSize:
     if len(set(sizes)) > 1:
-        raise BadRow(f"the frames of the video {name_of(reference)} differ in size. Scale them alike.")
+        raise BadRow(f"the frames of the video {name_of(reference)} differ in size. Resize them all to one size.")
     return VideoSize(len(sizes), None, *sizes[0])
 
 

@@ -107,7 +107,11 @@ def order_of_phases(
         order, spent, lacking = _take(phase, {dataset: supplies[dataset] for dataset in phase.datasets})
         report = phase.report(spent, [supply.cost / times for supply, times in zip(supplies, copies)], lacking)
         if not len(order) and not report.note:
-            cause = f"its `size` is less than half a row's {phase.mix.unit}" if phase.size else "`stop` ends it at once"
+            cause = (
+                f"its `size` is less than half a row's {phase.mix.unit}"
+                if phase.size
+                else "the recipe's `stop` rule ends it at once"
+            )
             report.note = f"Phase {phase.number} has no rows, as {cause}."
         yield order, report
 

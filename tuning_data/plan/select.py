@@ -104,7 +104,7 @@ class Selector:
         config, fault = self.config, "leaves none to train on. Lower it" if holds_all else "holds out none. Raise it"
         rows = f"{len(groups)} usable rows"
         if config.split_by != BY_ROW:
-            rows += f", whose groups by {config.split_by} number {len(np.unique(groups))}"
+            rows += f" in {len(np.unique(groups))} groups by {config.split_by}"
             fault += ", or change `split_by` or `seed`"
         return DataError(f"Dataset {config.name!r} has {rows}, and `eval_size: {config.eval_size:g}` {fault}.")
 

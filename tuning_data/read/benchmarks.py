@@ -109,7 +109,11 @@ def _rows(entry: DatasetConfig, tokenizer: Any) -> Iterator[tuple[str, list[str]
                 if entry.on_bad_row == "error":
                     raise DataError(f"{bad_rows[0]} To decontaminate without such rows, set `on_bad_row: skip`.")
     if bad_rows:
-        _warn(entry, f"has {len(bad_rows):,} bad rows, which are not looked for. The first is {bad_rows[0]}")
+        _warn(
+            entry,
+            f"has {len(bad_rows):,} bad rows, which are not searched for in the training data. The first is "
+            f"{bad_rows[0]}",
+        )
 
 
 def _raw_rows(entry: DatasetConfig) -> Iterator[tuple[str, Codec, Any]]:
@@ -125,7 +129,9 @@ def _warn_of_short_rows(entry: DatasetConfig, places: list[str], rows: int) -> N
         _warn(entry, f"has {too_short}, so it drops nothing. Check its `path` and `handlers`.")
     elif places:
         _warn(
-            entry, f"has {too_short} in {len(places):,} of its {rows:,} rows, such as {places[0]}. They drop nothing."
+            entry,
+            f"has {too_short} in {len(places):,} of its {rows:,} rows, such as {places[0]}. Those rows are too short "
+            "to search for, so they drop nothing.",
         )
 
 

@@ -144,7 +144,10 @@ class ColumnNames:
             if name := find_column(columns, theirs):
                 names[ours] = name
             elif ours not in _OPTIONAL:
-                raise BadRow(f"`columns` names {show(theirs)}, but the row has {show(list(columns))}.")
+                raise BadRow(
+                    f"`columns` names {show(theirs)}, but the row has {show(list(columns))}. Check the name, and that "
+                    "each entry reads `standard_name: your_column`."
+                )
         return names
 
     def _rename_for_alpaca(self, names: dict[str, str]) -> None:

@@ -31,7 +31,10 @@ class ContextReader:
         if isinstance(messages, str):
             return record
         if not (opening := messages or (may_be_empty and record["chosen"])):
-            raise BadRow("the conversation is empty, or its two sides share no prompt.")
+            raise BadRow(
+                "the conversation is empty, or `chosen` and `rejected` share no prompt. Give the row a prompt, or "
+                "remove it."
+            )
         if (found.get("system") or self._config.default_system) and opening[0]["role"] not in ("system", "developer"):
             record[lead] = [self._system_message(found.use("system") or self._config.default_system), *messages]
         if len(found) == 1:

@@ -36,8 +36,8 @@ def open_hub_dataset(repository: str, config: DatasetConfig, *, download: bool) 
         if _is_offline():
             raise DataError(
                 f"Dataset {config.name!r}: {repository} is no local path, and HF_HUB_OFFLINE is set, but this split "
-                "has not been downloaded. Run `tuning-data prepare` once with the Hub in reach, with the same HF_HOME "
-                "and without `streaming`."
+                "has not been downloaded. Run `tuning-data prepare` once on a machine that can reach the Hub, with "
+                "the same HF_HOME and without `streaming`."
             ) from error
         raise DataError(
             f"Dataset {config.name!r}: {repository} is no local path, and cannot be opened on the Hub: "

@@ -54,14 +54,20 @@ def _matching_files(pattern: Path, config: DatasetConfig) -> list[File]:
     loose = [match for match in matches if Path(match).is_file() and not any(map(Path(match).is_relative_to, saved))]
     base = next((str(folder) for folder in pattern.parents if not glob.has_magic(str(folder))), ".")
     if config.split and (others := _of_other_splits(loose, base, config.split)):
-        logger.warning("Dataset %r: `split` does not narrow a glob, so %s is read too.", config.name, others[0])
+        logger.warning(
+            "Dataset %r: `split` does not narrow a glob, so %s is read too. To leave it out, change the glob.",
+            config.name,
+            others[0],
+        )
     return [file for folder in saved for file in _saved_files(folder, config)] + _data_files(loose, config)
 
 
 def _subset_folder(place: Path, config: DatasetConfig) -> Path:
     if (place / str(config.subset)).is_dir():
         return place / str(config.subset)
-    logger.warning("Dataset %r: %s has no folder %r, so all of it is read.", config.name, place, config.subset)
+    logger.warning(
+        "Dataset %r: %s has no folder %r for `subset`, so all of it is read.", config.name, place, config.subset
+    )
     return place
 
 
@@ -96,7 +102,9 @@ def _of_split(names: list[str], folder: str, config: DatasetConfig) -> list[str]
         )
     if 0 < len(others) < len(names):
         logger.warning(
-            "Dataset %r: reading %s with the rest, though it is named like another split.", config.name, others[0]
+            "Dataset %r: reading %s with the rest, though it is named like another split. To leave it out, use a glob.",
+            config.name,
+            others[0],
         )
     return names
 

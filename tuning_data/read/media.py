@@ -34,7 +34,8 @@ class MediaSupport(NamedTuple):
         if medium.column not in self.task.media:
             stages = ", ".join(each.stage for each in TASKS.values() if medium.column in each.media)
             raise BadRow(
-                f"{has}, which stage {self.task.stage} cannot train on. For decoder-only models, these can: {stages}."
+                f"{has}, which stage {self.task.stage} cannot train on. For decoder-only models, these stages can: "
+                f"{stages}."
             )
         if self.of_processor is None:
             raise BadRow(f"{has}. Pass the model's processor, as in `DataModule(..., processor=processor)`.")
@@ -165,8 +166,8 @@ def _without_sources(messages: list[Message], medium: Medium, listed: list[Any])
         sources += own
     if (marks := sum(source is None for source in sources)) != len(listed):
         raise BadRow(
-            f"the text has {marks} {medium.mark} marks, and the row has {len(listed)} {medium.column}. "
-            f"Give each {medium.kind} one mark."
+            f"the text has {marks} {medium.mark} marks, and the row has {len(listed)} {medium.column}. Put one "
+            f"{medium.mark} in the text for each {medium.kind}."
         )
     remaining = iter(listed)
     return bare, [next(remaining) if source is None else source for source in sources]

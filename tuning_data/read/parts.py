@@ -59,7 +59,10 @@ def read_parts(parts: list[Any], what: str, notes: Notes) -> Content:
     for raw in parts:
         part = filled(raw) if isinstance(raw, dict | Mapping) else {"text": raw}
         if flag := next(filter(part.__contains__, TRAIN_KEYS), None):
-            raise BadRow(f"a part of {what} has `{flag}`. Flag whole messages, or use `format: segments`.")
+            raise BadRow(
+                f"a part of {what} has `{flag}`. Set it on a whole message instead, or use `format: segments` to "
+                "train part of one."
+            )
         if part and part.keys() <= {"thoughtSignature", "thought_signature"}:
             continue
         kind, spelling = kind_of(part), part.pop("type", None)

@@ -112,5 +112,6 @@ def hand_over(items: list[Item]) -> Iterator[Item]:
 
 def unreadable(source: str, error: Exception) -> DataError:
     return DataError(
-        f"Cannot read {source}: {describe(error)}. Check that it is whole, reachable and what its name says."
+        f"Cannot read {source}: {describe(error)}. Check that it is complete and reachable, and that its extension "
+        "matches its content."
     )

@@ -151,12 +151,12 @@ def idle_source_options(config: DatasetConfig) -> dict[str, str]:
     """The keys that are set and have no effect on this source, as far as the names in its `path` tell, and why."""
     types = {config.file_type or FILE_TYPES.get(File(path).suffix) for path in config.paths}
     reasons = {
-        key: f"as it is for {kind} files"
+        key: f"as that option is only for {kind} files"
         for key, kind in _OF_ONE_FILE_TYPE.items()
         if None not in types and kind not in types
     }
     if not any(is_remote(path, config) for path in config.paths):
-        reasons["revision"] = "as it is for Hub datasets"
+        reasons["revision"] = "as that option is only for Hub datasets"
         if None not in types and not any(Path(path).is_dir() for path in config.paths) and config.paths:
             choices = ("subset", "data_dir") if config.split == "train" else ("subset", "data_dir", "split")
             reasons |= dict.fromkeys(choices, "as its `path` names the files themselves")

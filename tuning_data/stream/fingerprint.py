@@ -216,7 +216,7 @@ def _changed_options(
         if old == new:
             continue
         if key == "weight":
-            yield f"the `weight`{label} is another share of the mix"
+            yield f"the `weight`{label} gives it a different share of the mix"
         elif any(str(value).startswith(_NOT_A_VALUE) for value in (old, new)):
             yield f"`{printable(key)}`{label} has changed"
         else:
@@ -232,5 +232,8 @@ def _changed_file(was: list[_Files], now: list[_Files]) -> tuple[str, str] | Non
             return new.name, "is new or has changed"
         if old and old.name not in (each.name for each in now):
             return old.name, "is gone"
-        return (new or old).name, "has changed" if old and new and old.name == new.name else "comes in another place"
+        return (
+            (new or old).name,
+            "has changed" if old and new and old.name == new.name else "comes at another place in the order of files",
+        )
     return None

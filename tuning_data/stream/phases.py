@@ -194,15 +194,16 @@ class LanePhases:
             if self._readers[dataset].pending_costs.max(initial=0) > max(own_part, 1):
                 self._warn(
                     f"{show(phase.names[dataset])} has documents that are longer than a lane's part of phase "
-                    f"{phase.number}, so its size and shares are rough. Set `tokenized_path` to make them exact."
+                    f"{phase.number}, so that phase's size and shares are only approximate. A lane is one of the "
+                    "stream's independent readers. Set `tokenized_path` to make them exact."
                 )
 
     def _warn_of_tiny_dataset(self, phase: Phase, dataset: int) -> None:
         if phase.size:
             self._warn(
-                f"{show(phase.names[dataset])} has too few rows for each of the stream's {self._lane.count} lanes to "
-                f"get one, so phase {phase.number} may hold less of it than its weight asks for, or none. "
-                "Set `tokenized_path` to make the shares exact."
+                f"{show(phase.names[dataset])} has too few rows for each of the stream's {self._lane.count} lanes "
+                f"(its independent readers) to get one, so phase {phase.number} may hold less of it than its weight "
+                "asks for, or none. Set `tokenized_path` to make the shares exact."
             )
 
     def _warn(self, message: str) -> None:
@@ -214,7 +215,10 @@ class LanePhases:
 
 def warn_of_later_epoch(lane: Lane) -> None:
     if lane.index == 0 and is_main_process():
-        logger.warning("A stream has its `phases` in epoch 0. Any other epoch, or a shuffle of it, has only the last.")
+        logger.warning(
+            "A stream goes through its `phases` only in epoch 0. In any other epoch, or once it is shuffled, it uses "
+            "only the last phase's weights."
+        )
 
 
 def phase_reports(phases: Sequence[Phase], counts: Sequence[PhaseCounts]) -> list[PhaseReport]:

@@ -64,13 +64,13 @@ class Version1:
         old = decoded(saved, _Position, afresh)
         if old.recipe != self.recipe:
             raise ConfigError(
-                "The stream was saved with other `data` options or files, by a release that did not note which. "
-                f"Resume with the same. {afresh}"
+                "The stream was saved with other `data` options or files, by an earlier release that did not record "
+                f"which. Resume with the recipe and files that it was saved with. {afresh}"
             )
         if old.encoding not in ("", self.encoding):
             raise ConfigError(
                 "The stream was saved with another tokenizer or chat template, or other arguments to its handlers. "
-                f"Resume with the same. {afresh}"
+                f"Resume with those that it was saved with. {afresh}"
             )
         replicas, batch_size = _count_replicas(old), old.layout.batch_size
         if (lanes := replicas * max(old.layout.workers, 1)) > MAX_LANES:

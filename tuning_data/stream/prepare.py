@@ -80,15 +80,15 @@ def _warn_of_poor_order(config: DataConfig, looks: list[FirstLook]) -> None:
     if (names := [look.config.name for look in looks if look.stays_in_order]) and is_main_process():
         logger.warning(
             "The rows of %s stream in nearly the order of their files, the same in every epoch: only those in one "
-            "buffer are shuffled. They can be read only from their start, and are remote or too many to copy. Save "
-            "them on this machine as uncompressed JSON Lines or as many small files, and use `subsample` in place "
-            "of any `max_samples`. Or set `tokenized_path`, which shuffles all rows.",
+            "buffer are shuffled. These files can be read only from their start, and are remote or too large to copy "
+            "for shuffling. Save them on this machine as uncompressed JSON Lines or as many small files, and use "
+            "`subsample` in place of any `max_samples`. Or set `tokenized_path`, which shuffles all rows.",
             show(names),
         )
     unsized = [look.config.name for look in looks if not (look.source.has_a_size or look.config.max_samples)]
     if unsized and len(looks) > 1 and not config.interleaves and is_main_process():
         logger.warning(
-            "The size of %s is unknown, so their rows will not be spread evenly over the pass. Give each dataset a "
+            "The size of %s is unknown, so their rows will not be spread evenly over the epoch. Give each dataset a "
             "`weight`.",
             show(unsized),
         )

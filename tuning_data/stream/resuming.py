@@ -26,16 +26,17 @@ def resumed(stream: Stream, saved: Any, start: Position, afresh: str) -> Positio
     refuse_unknown("edition", position.rules.edition, EDITION)
     if differences := position.fingerprint.differences(start.fingerprint)[:_DIFFERENCES_SHOWN]:
         raise ConfigError(
-            f"The stream was saved with other `data` options or files: {'; '.join(differences)}. "
-            f"Resume with the same. {afresh}"
+            f"The stream was saved with other `data` options or files: {'; '.join(differences)}. Undo that change to "
+            f"resume. {afresh}"
         )
     if damage := _damage(position, start):
         raise unusable(damage, afresh)
     was, now = position.rules.token_batches, start.rules.token_batches
     if was and now and was.flatten and not now.flatten:
         raise ConfigError(
-            "The stream was saved with each batch of `batch_tokens` as one long line. Padded, as they are here, those "
-            f"batches would far exceed it. Resume with the same attention implementation. {afresh}"
+            "The stream was saved with each batch of `batch_tokens` flattened into one long sequence. This attention "
+            "implementation pads batches, which would make them far exceed `batch_tokens`. Resume with the same "
+            f"attention implementation. {afresh}"
         )
     if (doubts := list(position.fingerprint.doubts(start.fingerprint))) and is_main_process():
         logger.warning(
@@ -44,16 +45,16 @@ def resumed(stream: Stream, saved: Any, start: Position, afresh: str) -> Positio
             "; ".join(doubts),
         )
     if start.lanes and position.lanes and start.lanes != position.lanes and is_main_process():
-        logger.warning("`lanes` has no effect on a resumed stream, which keeps its %s.", position.lanes)
+        logger.warning("`lanes` has no effect on a resumed stream, which keeps its %s lanes.", position.lanes)
     return msgspec.structs.replace(position, fingerprint=start.fingerprint)
 
 
 def _damage(position: Position, start: Position) -> str | None:
     was, now = position.rules, start.rules
     if (len(was.weights), len(was.seed_names)) != (len(now.weights), len(now.seed_names)):
-        return "its rules are of other datasets"
+        return "it was saved for other datasets"
     if (was.token_batches and was.token_batches.budget) != (now.token_batches and now.token_batches.budget):
-        return "its rules are of another `batch_tokens`"
+        return "it was saved for another `batch_tokens`"
     if (position.served or position.marks) and not (position.lanes and position.stride):
         return "it lacks `lanes` or `stride`"
     if any(mark.buffer.rows > mark.rows for mark in position.marks.values()):

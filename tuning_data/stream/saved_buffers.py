@@ -34,7 +34,10 @@ class SavedBuffers:
     def of_lanes(self, states: dict[Lane, Any], rules: Rules, worker: int) -> list[Iterator[Buffer]]:
         """A state is the number of a buffer."""
         if not all(saved is None or (isinstance(saved, int) and 0 <= saved < 2**31) for saved in states.values()):
-            raise DataError("The stream's saved position is not of a `tokenized_path`. Resume with the same recipe.")
+            raise DataError(
+                "The stream's saved position does not belong to a `tokenized_path`, which this run reads. Resume "
+                "with the same recipe."
+            )
         rows = grouped(self.rows, rules)
         of_lane = self._phases if rows.phase_sizes else self._passes
         return [of_lane(rows, lane, saved) for lane, saved in states.items()]

@@ -133,14 +133,14 @@ class Stream:
 
 def _warn_of_shared_lanes(turns: Turns, own: int, workers: int, batch_size: int) -> None:
     if turns.lanes % workers:
-        cause = f"ranks times workers is {workers}, which does not divide that"
+        cause = f"they cannot be divided evenly among the {workers} DataLoader workers of all ranks"
     elif batch_size != turns.stride:
-        cause = f"batches have {batch_size} rows, where the first start's had {turns.stride}"
+        cause = f"batches have {batch_size} rows, where they had {turns.stride} when the run first started"
     else:
         cause = "it goes on from the middle of a lane's turn, after a run with another batch size"
     if is_main_process():
         logger.warning(
-            "The stream has %s lanes, and %s. The rows stay the same, but some are tokenized more than once: "
-            "this worker runs %s of the lanes.",
+            "The stream has %s lanes (independent readers), and %s. The rows stay the same, but some are tokenized "
+            "more than once: this worker runs %s of the lanes.",
             *(turns.lanes, cause, own),
         )

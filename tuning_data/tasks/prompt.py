@@ -26,8 +26,8 @@ class PromptEncoder(ReplyEncoder):
         name = "tools" if "tools" in served else "chat_template_kwargs" if "chat_template_kwargs" in record else None
         if name and isinstance(record["prompt"], list):
             raise BadRow(
-                f"GRPO and RLOO do not show a row's `{name}` to the chat template. "
-                f"Give that to the trainer, and set `columns: {{{name}: null}}`."
+                f"GRPO and RLOO do not show a row's `{name}` to the chat template. Pass `{name}` to the trainer "
+                f"instead, and set `columns: {{{name}: null}}`."
             )
         examples = Examples([], [record | served])
         if isinstance(record["prompt"], str):

@@ -95,7 +95,9 @@ class Task(ABC):
         """Why the options or the model rule a medium out. The first row that has it is refused."""
         if not self.config.share_prefixes:
             return self.refused_by_model
-        reason = "Rows with {} cannot share prefixes, as different ones have the same tokens. Remove `share_prefixes`."
+        reason = (
+            "Rows with {} cannot share prefixes, as different files have the same token ids. Remove `share_prefixes`."
+        )
         return {each: reason.format(each.plural) for each in MEDIA if each.column in self.support.media}
 
     def refuse_media(self, present: Iterable[Medium]) -> None:

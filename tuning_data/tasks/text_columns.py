@@ -37,8 +37,8 @@ class TextRows(PlannedRows):
                 types.setdefault(name, set()).update(() if value is None else (_type_of(value),))
         if len(prompt_kinds) > 1:
             raise DataError(
-                "Some prompts are text and others are conversations, and this stage's trainer takes one kind. "
-                "Set `format: alpaca` on the text datasets to make conversations of them."
+                "Some prompts are text and others are conversations, and this stage's trainer needs them all to be "
+                "of one kind. Set `format: alpaca` on the text datasets to make conversations of them."
             )
         images = {"images": IMAGE_FILES} if has_images else {}
         self.schema = pa.schema({name: _common(own) for name, own in types.items()} | images)

@@ -37,7 +37,9 @@ def in_token_batches(rows: Rows, batches: TokenBatches) -> Rows:
     if not batches.flatten and "seq_lengths" in rows.schema.names:
         rows = _DocumentRows(rows)
     if (longest := int(rows.lengths.max())) > batches.budget and is_main_process():  # as a `tokenized_path` may have
-        logger.warning("Some batches exceed `batch_tokens`, as a row has %s tokens. Raise it.", f"{longest:,}")
+        logger.warning(
+            "Some batches exceed `batch_tokens`, as a row has %s tokens. Raise `batch_tokens`.", f"{longest:,}"
+        )
     grouped = partial(token_batches, budget=batches.budget, flatten=batches.flatten, multiple=batches.multiple)
     if not rows.phase_sizes:
         return _BatchRows(rows, grouped(rows.lengths), ())

@@ -71,7 +71,10 @@ class Denoising(Task):
         super().check()
         training, evaluation = self.config.resolved()
         if any(entry.max_length != self.config.max_length for entry in training + evaluation):
-            raise ConfigError("Stage ul2 takes one `max_length`, the encoder's. Remove it from the datasets.")
+            raise ConfigError(
+                "Stage ul2 takes one `max_length`, the encoder's. Set it under `data`, and remove it from the "
+                "datasets' own entries."
+            )
         self._denoisers.raw_lengths  # noqa: B018 - it refuses a denoiser that has no room
 
     def warnings(self) -> list[str]:

@@ -72,7 +72,7 @@ class SharingCallback(TrainerCallback):
         if not reason and inner not in self._passed:
             reason = check.why_trial_fails(self._trial, inner, args)
         if reason:
-            raise check.refusal(reason if is_trained else f"as to the reference model, {reason}")
+            raise check.refusal(reason if is_trained else f"in the reference model, {reason}")
         self._passed.add(inner)
         TREE_HOOKS.add_to(inner)
         if self._folds:

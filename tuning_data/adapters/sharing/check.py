@@ -17,33 +17,42 @@ def refusal(reason: str) -> ConfigError:
 def why_arguments_differ(args: Any) -> str | None:
     parallelism = parallelism_of(args)
     if parallelism.cp_enabled or parallelism.sp_enabled:
-        return "context and sequence parallelism cut a batch's line apart, and with it the paths"
+        return "context and sequence parallelism cut a batch apart, which would separate rows from their shared prefix"
     if args.neftune_noise_alpha:
-        return "`neftune_noise_alpha` scales its noise by the length of a batch's line"
+        return "`neftune_noise_alpha` scales its noise by the sequence length, which sharing changes"
     return None
 
 
 def why_model_differs(model: Any, args: Any, *, longest: int, is_trained: bool) -> str | None:
     """What a short trial cannot show, or would not explain."""
     if (inner := unwrapped(model)) is None:
-        return f"{type(model).__name__} is no Transformers model, so its attention cannot be reached"
+        return (
+            f"{type(model).__name__} is not a Transformers model, so its attention cannot be told which tokens are "
+            "shared"
+        )
     if uses_data_parallel(model, args):
         return (
-            "with several GPUs in one process, `DataParallel` splits batches by their lines; "
-            "`accelerate launch` starts a process for each GPU instead"
+            "with several GPUs in one process, `DataParallel` splits batches by their rows, and a shared batch is "
+            "one flattened row; `accelerate launch` starts a process for each GPU instead"
         )
     if adapter := virtual_token_adapter(model):
-        return f"{adapter} adds virtual tokens before each line"
+        return f"{adapter} adds virtual tokens before each sequence, and a shared batch is one flattened sequence"
     name, config = type(inner).__name__, inner.config.get_text_config()
     if kinds := unusual_layers(inner):
-        return f"{name} has recurrent or other layers ({', '.join(kinds)}) that take all of a line for one sequence"
+        return (
+            f"{name} has recurrent or other layers ({', '.join(kinds)}) that would treat a flattened batch as one "
+            "document"
+        )
     if is_trained and _has_auxiliary_loss(config, args):
         return (
             "the auxiliary loss of a mixture of experts would count a shared token once "
             "(`router_aux_loss_coef: 0` turns that loss off)"
         )
     if getattr(config, "attn_temperature_tuning", False):  # only from thousands of tokens on
-        return f"{name} scales its attention by a token's place in the line, and not by its position"
+        return (
+            f"{name} scales its attention by a token's index in the flattened batch, and not by its position in its "
+            "own row"
+        )
     if (limit := _rescales_positions_past(config)) and longest > limit:
         return (
             f"{name} rescales all of a batch's positions once one row has over {limit:,} tokens, "

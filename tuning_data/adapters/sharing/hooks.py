@@ -66,8 +66,8 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     _restore(module.config)  # flash attention finds its kernel by the name in the config
     if TREE_KEY not in options:
-        raise CannotReadTree("its attention is not given the keywords that say what shares a prefix")
+        raise CannotReadTree("its attention is not given the keyword arguments that say which tokens share a prefix")
     if attention_mask is not None:
-        raise CannotReadTree("it makes a mask of its own, which knows nothing of shared prefixes")
+        raise CannotReadTree("it makes an attention mask of its own, which knows nothing of shared prefixes")
     tree, attention = options.pop(TREE_KEY), _own_attention(module.config)
     return attend_in_tree(tree, attention, module, (query, key, value), options), None

@@ -43,7 +43,10 @@ def fault_in_trial(model: Any, *, longest: int, folds: bool, pads_left: bool) ->
             with torch.no_grad():
                 unfolded, embedded = last_states(model, padded, backbone_alone=True)
             if len(embedded) > 1:
-                return "a padded batch was not folded, as when its config asks for hidden states or router logits"
+                return (
+                    "a padded batch could not be turned into a shared one, as happens when its config asks for "
+                    "hidden states or router logits"
+                )
             shared = unfolded[is_real]
         last_path = next(paths[at] for at in range(len(paths)) if paths[at][-1] == line.shape[1] - 1)
         influence = influence_on(line[0, last_path], nudge)[0]

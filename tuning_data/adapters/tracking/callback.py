@@ -21,9 +21,9 @@ from tuning_data.store.track_folder import FOLDER, Held
 logger = logging.getLogger(__name__)
 
 _NOT_FOLLOWED = (
-    "`track` has no effect, as the batches do not come straight from Accelerate's loader. "
-    "That is so under sequence parallelism (Ulysses), on XLA, and with a loader of your own, whose collator must "
-    f"pass over the column `{ORIGINS.name}`."
+    "`track` has no effect, as the batches do not come straight from Accelerate's loader. That happens under "
+    "sequence parallelism (Ulysses), on XLA, and with a loader of your own, whose collator must ignore the column "
+    f"`{ORIGINS.name}`."
 )
 _NO_ORIGINS = (
     "`track` cannot tell which file and line a row is from: a `tokenized_path` of version 1 does not store that, and "
@@ -137,7 +137,9 @@ class TrackCallback(TrainerCallback):
             if self.gathering.losses:
                 self.gathering.losses.note(contents, inputs.get("labels"), output)
         elif output is not None and self.gathering.losses:
-            self._warn("The trainer runs the model more than once on a batch. `loss/<dataset>` is of the first pass.")
+            self._warn(
+                "The trainer runs the model more than once on a batch. `loss/<dataset>` comes from the first pass."
+            )
 
     def _unhook(self) -> None:
         if self._hook:

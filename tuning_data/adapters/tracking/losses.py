@@ -42,7 +42,10 @@ class DatasetLosses:
         elif contents.targets is None or contents.owners is None:
             self._fault = _OTHER_TOKENS
         elif (found := token_losses(output, contents.targets, self._args)) is None:
-            self._fault = "the model's output keeps nothing for each token, as with Liger's loss, or without `labels`"
+            self._fault = (
+                "the model's output keeps neither logits nor a loss for each token, as with Liger's loss, or without "
+                "`labels`"
+            )
         else:
             counts = np.bincount(contents.owners, minlength=len(datasets))
             sums = _sums_by_piece(found, contents.owners, len(datasets))
@@ -50,7 +53,7 @@ class DatasetLosses:
                 sums[-1] -= (label_checksum(labels) != contents.label_checksum).to(sums.device) * (sums[-1] + 1)
             self._waiting.append((datasets, counts, sums))
             if getattr(output, "aux_loss", None) is not None:
-                self._warn("`loss` has the router's auxiliary loss in it too, which belongs to no `loss/<dataset>`.")
+                self._warn("The logged `loss` includes the router's auxiliary loss, and `loss/<dataset>` does not.")
             if len(self._waiting) >= _WAITING_BATCHES:
                 self._fetch()
 
