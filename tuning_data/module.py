@@ -1,6 +1,5 @@
 """`DataModule`: the wiring from a recipe to a trainer."""
 
-import logging
 import os
 from collections.abc import Mapping
 from typing import Any, Self
@@ -11,19 +10,10 @@ from tuning_data.adapters.metric_names import refuse_unknown_metric
 from tuning_data.adapters.serving import NEEDS_THE_MODEL, Serving
 from tuning_data.adapters.stock_trainers import refuse_other_model, refuse_unsupported, trainer_of
 from tuning_data.adapters.trainer_kwargs import trainer_kwargs
-from tuning_data.compat import is_of_another_tool, load_recipe
 from tuning_data.config import DataConfig
-from tuning_data.errors import ConfigError
-from tuning_data.indexed.prepare import Prepared, prepare_evaluation, prepare_indexed
 from tuning_data.pipeline import Pipeline
-from tuning_data.ranks import is_main_process
+from tuning_data.preparation import Preparation, refuse_without_training_data
 from tuning_data.report import Report
-from tuning_data.settle import for_model, settle, warnings_of, with_saved_folder
-from tuning_data.stream.held_out import stream_evaluation
-from tuning_data.stream.prepare import prepare_stream
-from tuning_data.vocabulary import check_applied, check_kind, named_tokens
-
-logger = logging.getLogger(__name__)
 
 
 class DataModule:
@@ -37,18 +27,9 @@ class DataModule:
     def __init__(
         self, config: DataConfig | Mapping[str, Any] | str | os.PathLike[str], tokenizer: Any, processor: Any = None
     ) -> None:
-        check_kind(tokenizer)
-        recipe = load_recipe(config)
-        # Most configs of other tools name a pad token. It changes no row, so they open without it.
-        ignored = {"pad_token": None} if is_of_another_tool(config) else {}
-        check_applied(recipe.tokenizer.with_keys(**ignored), tokenizer)
-        self._named_tokens = named_tokens(recipe, tokenizer)
-        self._pipeline = settle(recipe.data, tokenizer, processor)
-        self.config = self._pipeline.config
-        self._in_force: Pipeline | None = None
+        self._preparation = Preparation(config, tokenizer, processor)
+        self.config = self._preparation.settled.config
         self._serving: Serving | None = None
-        self._warned: list[str] = []
-        self._warn(warnings_of(self._pipeline))
 
     def prepare(self) -> Self:
         """Build or find the data. Every rank may call it: one process builds while the rest wait."""
@@ -93,7 +74,7 @@ class DataModule:
         The accelerator says which share of the batches is this process's. A loop that lays out its ranks itself gives
         its data-parallel `rank` and `world_size` instead.
         """
-        refuse_without_training_data(self._pipeline)
+        refuse_without_training_data(self._preparation.settled)
         loaders.check_batch_size(self.config, batch_size)
         replica = loaders.given_replica(rank, world_size)
         return loaders.train_dataloader(self._served_without_a_model(), batch_size, replica, **options)
@@ -104,29 +85,20 @@ class DataModule:
 
     def _served(self) -> Serving:
         if self._serving is None:
-            pipeline = pipeline_in_force(self)
-            data = _prepared(pipeline, to_train=_has_training_data(pipeline))
-            if any(entry.chat_template for entry in pipeline.training):
-                pipeline.turn_tokens  # noqa: B018 - for its warning, which a plain loop needs too
-            self._serving = Serving(pipeline, data)
+            self._serving = Serving(self._preparation.pipeline(), self._preparation.run())
         return self._serving
 
     def _served_without_a_model(self) -> Serving:
-        if (serving := self._served()).pipeline.config.share_prefixes:
-            warning = "`share_prefixes` needs `trainer_kwargs`, which sets up the model. Other batches hold every token"
+        serving, warn = self._served(), self._preparation.warn
+        if serving.pipeline.config.share_prefixes:
+            warning = "`share_prefixes` needs `trainer_kwargs`, which sets up the model. Other batches share nothing"
             is_larger = serving.task.planner.groups_by_prefix
-            self._warn([f"{warning}{', so their rows may far exceed `max_length`' if is_larger else ''}."])
+            warn(f"{warning}{', so their rows may far exceed `max_length`' if is_larger else ''}.")
         if serving.packs_need_the_model:
-            self._warn([f"The documents of a pack each get a line of their own, as {NEEDS_THE_MODEL}."])
+            warn(f"Packed documents each get a row of the batch, as {NEEDS_THE_MODEL}.")
         if serving.pipeline.config.track:
-            self._warn(["`track` needs `trainer_kwargs`, and has no effect on a loop of your own."])
+            warn("`track` needs `trainer_kwargs`, and has no effect on a loop of your own.")
         return serving
-
-    def _warn(self, warnings: list[str]) -> None:
-        for warning in warnings:
-            if warning not in self._warned and is_main_process():
-                logger.warning("%s", warning)
-            self._warned.append(warning)
 
 
 def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
@@ -134,13 +106,10 @@ def pipeline_in_force(data: DataModule, model_config: Any = None) -> Pipeline:
 
     If the model is of another kind than was guessed, whatever has been prepared is let go.
     """
-    if (suited := for_model(data._pipeline, model_config)) is not data._pipeline:
-        data._pipeline, data._in_force, data._serving = suited, None, None
-    if data._in_force is None:
-        data._in_force = with_saved_folder(data._pipeline)
-        data._in_force.named_tokens = data._named_tokens
-        data._warn(warnings_of(data._in_force))
-    return data._in_force
+    pipeline = data._preparation.pipeline(model_config)
+    if data._serving and data._serving.pipeline is not pipeline:
+        data._serving = None
+    return pipeline
 
 
 def check_media(data: DataModule, model: Any, args: Any) -> MediaCheck:
@@ -159,26 +128,5 @@ def check_media(data: DataModule, model: Any, args: Any) -> MediaCheck:
 def serving_of(data: DataModule, *, to_train: bool = True) -> Serving:
     """For our own commands. Without `to_train`, the module serves its evaluation sets alone from now on."""
     if not to_train:
-        data._serving = Serving(pipeline := pipeline_in_force(data), _prepared(pipeline, to_train=False))
+        data._serving = Serving(data._preparation.pipeline(), data._preparation.run(to_train=False))
     return data._served()
-
-
-def _prepared(pipeline: Pipeline, *, to_train: bool) -> Prepared[Any]:
-    if to_train:
-        return prepare_stream(pipeline) if pipeline.config.streaming else prepare_indexed(pipeline)
-    if pipeline.config.tokenized_path:
-        return prepare_indexed(pipeline).with_train(None)
-    if pipeline.config.streaming and pipeline.training:  # a stream holds out other rows
-        return stream_evaluation(pipeline)[0]
-    return prepare_evaluation(pipeline)
-
-
-def refuse_without_training_data(pipeline: Pipeline) -> None:
-    if not _has_training_data(pipeline):
-        raise ConfigError(
-            "The recipe has only `eval_datasets`. Give `datasets` to train on, or run `tuning-data evaluate`."
-        )
-
-
-def _has_training_data(pipeline: Pipeline) -> bool:
-    return bool(pipeline.config.datasets or pipeline.config.tokenized_path)

@@ -8,10 +8,12 @@ from tuning_data.adapters.models import keep_4bit_weights_trainable, unwrapped
 from tuning_data.adapters.stock_trainers import StockTrainer, is_arguments_of
 from tuning_data.errors import show
 from tuning_data.hashing import digest
+from tuning_data.indexed.workers import usable_cores
 from tuning_data.pipeline import Pipeline
 
 logger = logging.getLogger(__name__)
 
+_ROWS_WORTH_A_PROCESS = 1000
 BY_LENGTH = "group_by_length", "batch_rebalance"  # values of `train_sampling_strategy`
 # `SFTConfig`'s arguments for preparing rows, which the recipe has done. Each names what takes its place.
 DECIDED_BY_RECIPE = {
@@ -126,6 +128,14 @@ def set_for_text(settings: Settings, pipeline: Pipeline, *, trains: bool) -> Non
                 entry.name,
                 entry.max_length,
             )
+
+
+def set_for_tokenizing(settings: Settings, pipeline: Pipeline, rows: int) -> None:
+    """For a trainer that tokenizes for itself, by default on one core."""
+    workers = pipeline.config.num_workers
+    processes = min(usable_cores() if workers is None else workers, rows // _ROWS_WORTH_A_PROCESS)
+    if processes > 1 and getattr(settings.args, "dataset_num_proc", 1) is None:
+        settings.set(settings.args, "dataset_num_proc", processes, "to tokenize on several cores")
 
 
 def warn_of_other_templates(pipeline: Pipeline) -> None:

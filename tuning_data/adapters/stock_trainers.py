@@ -22,6 +22,7 @@ class StockTrainer:
     scores: Literal["tokens", "pairs", "judged replies", "samples"] = "tokens"  # what its evaluation is of
     judging_metric: str | None = None  # the one in its log that users judge by, besides the loss
     has_reference_model: bool = False
+    may_tokenize_in_parallel: bool = False  # KTO would pair other rows, and ORPO and CPO would copy the model
     is_experimental: bool = False  # it takes no stream, no tools, and one evaluation set
 
     @property
@@ -46,7 +47,9 @@ TRAINERS = {
     "trainer": StockTrainer("transformers", "Trainer", "TrainingArguments"),
     "seq2seq": StockTrainer("transformers", "Seq2SeqTrainer", "Seq2SeqTrainingArguments", "SEQ_2_SEQ_LM"),
     "reward": StockTrainer("trl", "RewardTrainer", "RewardConfig", "SEQ_CLS", "pairs", "accuracy"),
-    "dpo": StockTrainer("trl", "DPOTrainer", "DPOConfig", **_OF_PAIRS, has_reference_model=True),
+    "dpo": StockTrainer(
+        "trl", "DPOTrainer", "DPOConfig", **_OF_PAIRS, has_reference_model=True, may_tokenize_in_parallel=True
+    ),
     "orpo": StockTrainer("trl.experimental.orpo", "ORPOTrainer", "ORPOConfig", **_OF_PAIRS, is_experimental=True),
     "cpo": StockTrainer("trl.experimental.cpo", "CPOTrainer", "CPOConfig", **_OF_PAIRS, is_experimental=True),
     "kto": StockTrainer("trl", "KTOTrainer", "KTOConfig", scores="judged replies", has_reference_model=True),

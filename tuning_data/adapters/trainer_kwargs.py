@@ -22,6 +22,7 @@ from tuning_data.adapters.settings import (
     set_for_model,
     set_for_prompts,
     set_for_text,
+    set_for_tokenizing,
     set_for_tokens,
     warn_of_dropped_rows,
     warn_of_other_templates,
@@ -145,6 +146,8 @@ def _make_settings(serving: Serving, settings: Settings, pad_token_id: int) -> N
         set_for_text(settings, pipeline, trains=serving.train is not None)
     else:
         set_for_tokens(settings, pipeline)
+    if trainer.may_tokenize_in_parallel and not serving.media:
+        set_for_tokenizing(settings, pipeline, sum(len(rows.lengths) for rows in train))
     if serving.task.serves_text and serving.media and getattr(settings.args, "precompute_ref_log_probs", False):
         settings.set(settings.args, "precompute_ref_log_probs", False, "the trainer does not support it with images")
     if pipeline.config.phases and serving.train is not None:

@@ -10,6 +10,7 @@ import typer
 
 from tuning_data.cli.cache import cache_app
 from tuning_data.cli.megatron import megatron
+from tuning_data.cli.startup import importing
 from tuning_data.errors import TuningDataError, printable
 
 app = typer.Typer(
@@ -21,7 +22,9 @@ app = typer.Typer(
 )
 
 SourceArgument = Annotated[str, typer.Argument(help="A recipe, another tool's config, or (with --model) a data file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(help="Such as data.max_length=4096.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Recipe keys to override, such as data.max_length=4096.", show_default=False)
+]
 Model = Annotated[str | None, typer.Option(help="The model's name or folder, in place of the recipe's.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", help="A Python file or module with handlers or reward functions.")
@@ -37,12 +40,17 @@ def prepare(
     imports: Imports = None,
     as_json: AsJson = False,
 ) -> None:
-    """Tokenize and plan the data, save `tokenized_path` if it is set, and print the report."""
-    from tuning_data.cli.loading import data_module, print_report, recipe_for
+    """Tokenize, split, mix and pack the data, save `tokenized_path` if it is set, and print the report."""
+    with importing():
+        from tuning_data.cli.loading import model_config, print_report, recipe_for, tokenizer_and_processor
 
-    recipe = recipe_for(source, overrides, model, imports)
-    data, _ = data_module(recipe)
-    print_report(data.report, as_json=as_json)
+        recipe = recipe_for(source, overrides, model, imports)
+        from tuning_data.preparation import Preparation
+        from tuning_data.stream.prepare import report_so_far
+
+    preparation = Preparation(recipe.data, *tokenizer_and_processor(recipe))
+    pipeline = preparation.pipeline(model_config(recipe))  # so that no `tokenized_path` is saved on a guess
+    print_report(report_so_far(pipeline, preparation.run()), as_json=as_json)
 
 
 @app.command()
@@ -73,7 +81,8 @@ def train(source: SourceArgument, overrides: Overrides = None, model: Model = No
     from tuning_data.cli.loading import import_modules, recipe_for
 
     recipe = recipe_for(source, overrides, model, imports, trains=True)
-    from tuning_data.cli.train import run_training
+    with importing():
+        from tuning_data.cli.train import run_training
 
     run_training(recipe, import_modules(imports))
 
@@ -87,11 +96,12 @@ def evaluate(
     reference: Annotated[str | None, typer.Option(help="For DPO: the model that the training started from.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print exact figures for each evaluation set. Name a trained model or adapter with --model."""
+    """Print the exact loss and other metrics of each evaluation set. Name a trained model or adapter with --model."""
     from tuning_data.cli.loading import import_modules, recipe_for
 
     recipe = recipe_for(source, overrides, model, imports, data_key="eval_datasets")
-    from tuning_data.cli.evaluate import run_evaluation
+    with importing():
+        from tuning_data.cli.evaluate import run_evaluation
 
     run_evaluation(recipe, import_modules(imports), reference, as_json=as_json)
 
@@ -112,10 +122,10 @@ def trace(
 def merge(
     adapter: Annotated[str, typer.Argument(help="A LoRA adapter's folder or name.")],
     folder: Annotated[Path, typer.Argument(help="A new folder for the whole model.")],
-    model: Annotated[str | None, typer.Option(help="The model under the adapter, if it has moved.")] = None,
+    model: Annotated[str | None, typer.Option(help="The adapter's base model, if it has moved.")] = None,
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        typer.Option(help="Of the saved weights; auto is the model's own."),
+        typer.Option(help="The dtype of the saved weights; auto keeps the model's own."),
     ] = "auto",
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""From a command's arguments to a recipe, a tokenizer and a `DataModule`."""
+"""From a command's arguments to a recipe and its tokenizer."""
 
 import importlib
 import json
@@ -7,24 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console, RenderableType
 
+from tuning_data.cli.startup import importing
 from tuning_data.compat import is_config_file, load_recipe
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError
 from tuning_data.ranks import is_main_process
 from tuning_data.report import Report, as_text
 
-if TYPE_CHECKING:
-    from tuning_data.module import DataModule
-    from tuning_data.pipeline import Pipeline
-
 ADAPTER = "adapter_name_or_path"
 REFERENCE_RECORD = "reference_model.json"  # in a trained model's folder
 
 
+@importing()
 def recipe_for(
     source: str,
     overrides: list[str] | None,
@@ -133,9 +131,10 @@ def takes_media(config: Any) -> bool:
     return any(getattr(config, name, None) is not None for name in ("vision_config", "audio_config"))
 
 
+@importing()
 def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
     """With the recipe's `tokenizer` section applied."""
-    from transformers import AutoProcessor, AutoTokenizer, ProcessorMixin
+    import transformers
 
     from tuning_data.vocabulary import add_tokens
 
@@ -145,8 +144,10 @@ def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
         name, options = own, options | {"revision": options["revision"] if own == name else None}
     with loading("processor" if has_media else "tokenizer", name):
         # With `mistral-common` installed, Mistral's tokenizers would come without their chat templates.
-        loaded = (AutoProcessor if has_media else AutoTokenizer).from_pretrained(name, mistral_format=False, **options)
-    tokenizer, processor = (loaded.tokenizer, loaded) if isinstance(loaded, ProcessorMixin) else (loaded, None)
+        kind = transformers.AutoProcessor if has_media else transformers.AutoTokenizer
+        loaded = kind.from_pretrained(name, mistral_format=False, **options)
+    is_processor = has_media and isinstance(loaded, transformers.ProcessorMixin)  # which takes a while to import
+    tokenizer, processor = (loaded.tokenizer, loaded) if is_processor else (loaded, None)
     tokenizer.chat_template = tokenizer.chat_template or loaded.chat_template  # a processor may hold the only one
     add_tokens(recipe, tokenizer)
     return tokenizer, processor
@@ -155,14 +156,6 @@ def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
 def _adapter_with_tokenizer(recipe: Recipe) -> str | None:
     adapter = recipe.model.get(ADAPTER)
     return adapter if isinstance(adapter, str) and Path(adapter, "tokenizer_config.json").is_file() else None
-
-
-def data_module(recipe: Recipe) -> tuple["DataModule", "Pipeline"]:
-    """Settled for the recipe's model from the start, so that no `tokenized_path` is saved on a guess."""
-    from tuning_data.module import DataModule, pipeline_in_force
-
-    data = DataModule(recipe.data, *tokenizer_and_processor(recipe))
-    return data, pipeline_in_force(data, model_config(recipe))
 
 
 def print_report(report: Report, *, as_json: bool = False) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tuning_data.cli.startup import importing
 from tuning_data.errors import ConfigError, printable
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class InputFormat(StrEnum):
 def megatron(
     output_prefix: Annotated[str, typer.Option(help="Writes PREFIX_text_document.bin and .idx.")],
     more: Annotated[
-        list[str] | None, typer.Argument(help="More of --json-keys or --merge; or a recipe and overrides.")
+        list[str] | None, typer.Argument(help="A recipe and its overrides, or more values for --json-keys or --merge.")
     ] = None,
     input: Annotated[str | None, typer.Option(help="A file, folder or glob, compressed or not.")] = None,
     input_format: Annotated[InputFormat | None, typer.Option(help="By default, as the name says; else text.")] = None,
@@ -53,10 +54,11 @@ def megatron(
     merge: Annotated[list[str] | None, typer.Option(help="Prefixes to join into PREFIX.bin and .idx.")] = None,
 ) -> None:
     """Write text as Megatron's .bin and .idx files, or merge such pairs."""
-    from tuning_data.config import DatasetConfig
-    from tuning_data.indexed.megatron_export import write_pairs
-    from tuning_data.read.sources import Source
-    from tuning_data.store import megatron as files
+    with importing():
+        from tuning_data.config import DatasetConfig
+        from tuning_data.indexed.megatron_export import write_pairs
+        from tuning_data.read.sources import Source
+        from tuning_data.store import megatron as files
 
     if merge:
         files.merge([files.prefix_at(path) or path for path in (*merge, *(more or ()))], output_prefix)
@@ -97,6 +99,8 @@ def megatron(
     for key, prefix in prefixes.items():
         counts = f"{written.documents[key]:,} documents, {written.tokens[key]:,} tokens"
         print(printable(f"Wrote {prefix}.bin and .idx: {counts}. Rows without text: {written.without_text[key]:,}."))
+    for reason, count in written.report.slow_paths_of_note().items():
+        logger.warning("%s rows were %s.", f"{count:,}", reason)
     if written.bad_rows.count:
         print(
             f"Skipped {written.bad_rows.count:,} bad lines. The first:",
@@ -135,10 +139,11 @@ def _from_recipe(path: str, overrides: list[str]) -> tuple[list["DatasetConfig"]
     }
     changed = {key for section in (recipe.data, *recipe.data.datasets) for key in section.changed_keys()}
     if unused := sorted(changed & shaping - {"stage", "name"}):
-        logger.warning("This command writes whole files as they are, whatever these say: %s.", ", ".join(unused))
+        logger.warning("This command writes whole files as they are, so these keys are ignored: %s.", ", ".join(unused))
     return entries, recipe.model.get("model_name_or_path")
 
 
+@importing()
 def _tokenizer(kind: TokenizerType, model: str) -> "DocumentTokenizer":
     from tuning_data.indexed.megatron_export import DocumentTokenizer
 

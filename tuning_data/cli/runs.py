@@ -18,9 +18,10 @@ from transformers.utils import is_torch_tf32_available
 from tuning_data.adapters.metric_names import refuse_unknown_metric
 from tuning_data.adapters.stock_trainers import TRAINERS, StockTrainer, refuse_other_model, refuse_unsupported
 from tuning_data.cli import models
-from tuning_data.cli.loading import ADAPTER, data_module
+from tuning_data.cli.loading import ADAPTER, model_config, tokenizer_and_processor
 from tuning_data.config.recipe import Recipe
 from tuning_data.errors import ConfigError, TuningDataError, show, suggest
+from tuning_data.module import DataModule, pipeline_in_force
 from tuning_data.ranks import is_main_process
 from tuning_data.tasks.task import Task
 
@@ -35,7 +36,8 @@ class Run:
     def __init__(self, recipe: Recipe, modules: list[ModuleType]) -> None:
         config = models.trainable_config(recipe)
         self.recipe = recipe
-        self.data, self.pipeline = data_module(recipe)
+        self.data = DataModule(recipe.data, *tokenizer_and_processor(recipe))
+        self.pipeline = pipeline_in_force(self.data, model_config(recipe))
         refuse_other_model(self.pipeline, config)
         self.stock = stock = _chosen_trainer(recipe, self.pipeline.task)
         self._library = import_module(stock.module)

@@ -18,7 +18,8 @@ from tuning_data.cli.loading import ADAPTER, print_report
 from tuning_data.cli.reference_models import record_reference
 from tuning_data.cli.runs import Run, checked, refusals_of
 from tuning_data.config.recipe import Recipe
-from tuning_data.module import check_media, refuse_without_training_data
+from tuning_data.module import check_media
+from tuning_data.preparation import refuse_without_training_data
 from tuning_data.ranks import is_main_process
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def _train(run: Run) -> None:
     refuse_without_training_data(run.pipeline)
     checkpoint = checkpoint_to_resume(run.args)
     if (adapter := run.recipe.model.get(ADAPTER)) and is_main_process():
-        logger.warning("Going on with the adapter %s. Its own LoRA settings hold.", adapter)
+        logger.warning("Continuing to train the adapter %s, with its own LoRA settings and not the recipe's.", adapter)
     may_pack_media = run.pipeline.task.taken_media and run.pipeline.task.packing
     check_media(run.data, run.source.without_weights() if may_pack_media else None, run.args)
     run.data.prepare()

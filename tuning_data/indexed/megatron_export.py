@@ -1,5 +1,6 @@
 """Text to Megatron's `.bin` and `.idx`, in order and in flat memory. Rows take the usual route, and are not cached."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -18,6 +19,7 @@ from tuning_data.read.bad_rows import BadRows
 from tuning_data.read.columns import as_text, find_column
 from tuning_data.read.rows import RowReader
 from tuning_data.read.shards import Part, Record, Shard
+from tuning_data.report import DatasetReport
 from tuning_data.store.block import EncodedShard, TokenBlock
 from tuning_data.store.megatron import dtype_for, writer
 from tuning_data.store.ragged import Ragged
@@ -61,6 +63,7 @@ class Written:
     documents: Counter[str] = field(default_factory=Counter)
     tokens: Counter[str] = field(default_factory=Counter)
     without_text: Counter[str] = field(default_factory=Counter)
+    report: DatasetReport = field(default_factory=DatasetReport)  # for its `slow_paths`
 
 
 class _ColumnsEncoder(RecordEncoder):
@@ -126,6 +129,8 @@ def write_pairs(
                 if len(full := np.flatnonzero(so_far.max(axis=1) >= max_documents)):
                     has_text, rows = has_text[: full[0] + 1], int(encoded.example_rows[full[0]]) + 1
             written.bad_rows.check(HeldShard(encoded), shard.place, rows)
+            slow_paths = {reason: bisect_left(own, rows) for reason, own in encoded.slow_paths.items()}
+            written.report.add(DatasetReport(rows_read=rows, slow_paths=slow_paths))
             for at, column in enumerate(prefixes):
                 documents = _taken(encoded.tokens.ids, np.flatnonzero(has_text[:, at]) * len(prefixes) + at)
                 writers[column].add(documents)

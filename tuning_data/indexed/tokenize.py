@@ -6,10 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from datasets.utils import tqdm
 
 from tuning_data.config import DatasetConfig
 from tuning_data.config.dataset import BY_ROW
@@ -19,13 +17,13 @@ from tuning_data.errors import DataError, TuningDataError
 from tuning_data.hashing import digest
 from tuning_data.indexed.bundles import Bundle, bundled
 from tuning_data.indexed.megatron_source import mapped_shards
+from tuning_data.indexed.progress_bar import progress_bar
 from tuning_data.indexed.source_shards import FileFacts, source_shards
 from tuning_data.indexed.workers import run_in_order
 from tuning_data.media.processor import processor_digest
 from tuning_data.pipeline import Pipeline
 from tuning_data.plan.ledger import RowLedger, nothing_left
 from tuning_data.plan.select import KeyFilter
-from tuning_data.ranks import is_main_process
 from tuning_data.read import shards
 from tuning_data.read.bad_rows import BadRows, count_bad_rows
 from tuning_data.read.shards import Shard, reading
@@ -251,8 +249,7 @@ def _encode_missing(pipeline: Pipeline, job: _EncodeAndCache, datasets: list[_Da
         executor=pipeline.config.executor,
         count=pipeline.config.num_workers,
     )
-    progress: dict[str, Any] = {"unit": "B", "unit_scale": True, "delay": 0.5, "leave": False}
-    with closing(results), tqdm(desc="Tokenizing", disable=not is_main_process(), **progress) as bar:
+    with closing(results), progress_bar() as bar:
         for item, result in results:
             if isinstance(result, TuningDataError):
                 raise result

@@ -12,6 +12,7 @@ from tuning_data.encode.chat.splitting import Excerpt, Splitter
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.formatted_text import from_markers, from_segments
 from tuning_data.encode.pretokenized import documents
+from tuning_data.encode.tokenizer.texts import Text
 from tuning_data.errors import BadRow
 from tuning_data.plan.pieces import Plan
 from tuning_data.plan.planner import Packing
@@ -34,6 +35,8 @@ class SupervisedEncoder(DocumentEncoder):
     def encode(self, record: Record) -> Examples:
         config = self._config
         if "messages" in record:
+            if self._has_usual_options and len(record) == 1 and (row := self.chats.render_plain(record["messages"])):
+                return Examples([Text(*row)])
             return self._conversation(record["messages"], 0, record)
         if isinstance(record.get("prompt"), list):
             return self._conversation(record["prompt"] + record["completion"], len(record["prompt"]), record)
@@ -56,6 +59,10 @@ class SupervisedEncoder(DocumentEncoder):
             pairs = zip(text.spans[::2], text.spans[1::2])
             text.spans = [edge for start, stop in pairs for edge in (past_reasoning(text.text, start, stop), stop)]
         return Examples([text])
+
+    @cached_property
+    def _has_usual_options(self) -> bool:
+        return self._config.train_on == "assistant" and not self._split_length and self._processor is None
 
     @cached_property
     def _split_length(self) -> int | None:

@@ -14,7 +14,7 @@ from tuning_data.encode.chat.quirks import TemplateQuirks, say, without_reasonin
 from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.encode.chat.replies import ReplyFinder, ReplyMap, cannot_locate
 from tuning_data.encode.chat.skeleton import Outliner, Skeleton, Slot
-from tuning_data.encode.chat.stencil import Span
+from tuning_data.encode.chat.stencil import Span, Stencil
 from tuning_data.encode.chat.tool_results import ToolResults
 from tuning_data.encode.chat.turns import Turns
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
@@ -26,7 +26,7 @@ from tuning_data.store.block import RowFlag
 
 _MAX_SHAPES = 4096
 _NO_STENCIL = "rendered one by one, which is slower, since the chat template examines or changes their text"
-_content_of = itemgetter("content")
+_content_of, _role_and_content = itemgetter("content"), itemgetter("role", "content")
 
 
 class Rendered(msgspec.Struct, gc=False):
@@ -61,13 +61,45 @@ class ChatEncoder:
         self._results = ToolResults(self.renderer, self.quirks)
         self._outliner = self._outliner_with(frozenset())
         self._reply_maps: dict[Hashable, ReplyMap] = {}
+        self._stencils: dict[tuple[str, ...], Stencil | None] = {}  # for `render_plain`, by the messages' roles
         self._checked_turns: set[Hashable] = set()
         self._reasoning = config.reasoning
 
     def start_shard(self) -> None:
         self.renderer.check_next()
         if self.renderer.has_disagreed:  # the fast renderer may have made some of them
-            self._reply_maps.clear()
+            self._forget_shapes()
+
+    def _forget_shapes(self) -> None:
+        self._reply_maps.clear()
+        self._stencils.clear()
+
+    def render_plain(self, messages: list[Message]) -> tuple[str, list[int]] | None:
+        """The text and the spans that `render` gives with every reply trained, in half its time.
+
+        It is for the commonest row: texts alone, which fit a stencil and leave nothing to report. Others give None.
+        """
+        try:
+            roles, contents = zip(*map(_role_and_content, messages))
+            is_text = all(contents) and not any(map(str.isspace, contents))
+        except (KeyError, TypeError):
+            return None
+        if not is_text or sum(map(len, messages)) > 2 * len(messages) or self._outliner.has_tag("".join(contents)):
+            return None
+        stencil = self._stencils[roles] if roles in self._stencils else self._find_stencil(roles, messages)
+        if not (stencil and (text := stencil.fill(contents))):
+            return None
+        if self.renderer.is_check_due():
+            self.renderer.check(text, self.quirks.chat(*messages), False)
+        edges = list(accumulate(map(len, contents), initial=0))
+        return text, [edges[edge] + distance for edge, distance in stencil.all_replies]
+
+    def _find_stencil(self, roles: tuple[str, ...], messages: list[Message]) -> Stencil | None:
+        reply_map = self._with_reply_map(messages, {}, False)[1]
+        stencil, replies = reply_map.stencil, [index for index, role in enumerate(roles) if role == "assistant"]
+        has_faults = reply_map.lost or reply_map.unclosed or reply_map.joined or self.renderer.has_disagreed
+        self._stencils[roles] = stencil if stencil and list(stencil.spans) == replies and not has_faults else None
+        return self._stencils[roles]
 
     def render(
         self, messages: list[Message], record: Record, trained: list[int], following: Sequence[Message] = ()
@@ -206,7 +238,7 @@ class ChatEncoder:
         reply_map = self._reply_maps.get((shape, prompt))
         if reply_map is None:
             if len(self._reply_maps) >= _MAX_SHAPES:
-                self._reply_maps.clear()
+                self._forget_shapes()
             is_novel = self._has_new_turns(shape, prompt)
             reply_map = self._finder.find(Skeleton(shape, chat.kwargs), prompt, by_reference=is_novel)
             self._reply_maps[shape, prompt] = reply_map

@@ -67,14 +67,14 @@ class Outliner:
         for message in chat.messages:
             content: Any = message.get("content")
             is_text = len(message) == 2 and type(content) is str and content and not content.isspace()
-            shapes.append(message["role"] if is_text and not self._has_tag(content) else self._message(message))
+            shapes.append(message["role"] if is_text and not self.has_tag(content) else self._message(message))
         tools = (len(chat.tools), self._nested(chat.tools)) if chat.tools else None
         return tools, _encode(chat.kwargs) if chat.kwargs else None, *shapes
 
     def runs(self, text: str) -> list[str]:
         return self._tags.split(text)[::2]
 
-    def _has_tag(self, text: str) -> bool:
+    def has_tag(self, text: str) -> bool:
         for start, search in self._searches:  # noqa: SIM110 - `any` takes twice as long
             if start in text and search(text):
                 return True
@@ -107,7 +107,7 @@ class Outliner:
     def _text(self, text: str) -> str:
         if not text or text.isspace():
             return text
-        if not self._has_tag(text):
+        if not self.has_tag(text):
             return _TEXT
         outline = ""
         for index, piece in enumerate(self._tags.split(text)):
@@ -122,7 +122,7 @@ class Outliner:
     def _nested(self, value: Any) -> str:
         """Only the tags within tools and arguments matter, and their order."""
         text = _encode(value).decode()
-        return self._text("x".join(["", *self._tags.findall(text), ""])) if self._has_tag(text) else _TEXT
+        return self._text("x".join(["", *self._tags.findall(text), ""])) if self.has_tag(text) else _TEXT
 
 
 class Skeleton:

@@ -45,6 +45,7 @@ class Stencil:
             return len(before), position - sum(before)
 
         self.spans = {index: [Span(*place(start), *place(stop)) for start, stop in own] for index, own in spans.items()}
+        self.all_replies = [place(position) for own in spans.values() for span in own for position in span]
 
     def fill(self, contents: tuple[str, ...]) -> str | None:
         """None if the template might treat one of these contents otherwise than a placeholder."""

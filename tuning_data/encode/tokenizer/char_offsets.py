@@ -36,7 +36,7 @@ class CharOffsets:
         steps = reference.steps("pre_tokenizer") + reference.steps("decoder")
         self._is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
         later_letters = "".join(letter for letter, byte in byte_of_letter().items() if byte in _LATER_BYTES)
-        self._later_letters, self._without_later_letters = later_letters, str.maketrans("", "", later_letters)
+        self._later_letter = re.compile(f"[{later_letters}]")
         # Tokens are measured when they are first met, since most of a large vocabulary never is.
         self._lengths, self._starts_within = np.zeros(0, np.int32), np.zeros(0, bool)
         self._is_normalized = _normalization_test(reference)
@@ -93,7 +93,8 @@ class CharOffsets:
             return len(self._added[index]), False
         token = self._token_of(index)
         if self._is_byte_level:
-            return len(token.translate(self._without_later_letters)), token[0] in self._later_letters
+            later = self._later_letter.findall(token)
+            return len(token) - len(later), token[0] in later
         if byte := _BYTE_TOKEN.fullmatch(token):
             return (0, True) if int(byte[1], 16) in _LATER_BYTES else (1, False)
         return len(token), False

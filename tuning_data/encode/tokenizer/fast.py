@@ -24,7 +24,7 @@ Backend = Callable[[list[str]], Ragged]
 # The reference encodes this much in the time that a fast encoder takes to load.
 WORTH_LOADING_CHARS = 500_000
 _SAMPLE_TEXTS = 6
-_SAMPLE_CHARS = 1000
+_SAMPLE_CHARS = 500
 _PROBES = (
     "Hello, world! It's 2024; they'RE here, we'll see 1234567 and 3.14159.",
     " one space first",
@@ -117,9 +117,8 @@ class CheckedEncoder:
         return self._backend is not None
 
     @property
-    def is_in_use(self) -> bool:
-        """Not while the text so far is too little to be worth loading one."""
-        return self._chars_seen >= WORTH_LOADING_CHARS and self._backend is not None
+    def is_worth_loading(self) -> bool:
+        return self._chars_seen >= WORTH_LOADING_CHARS
 
     def __call__(self, texts: list[str]) -> Ragged:
         """The ids, from the reference where need be."""
@@ -128,8 +127,9 @@ class CheckedEncoder:
     def fast(self, texts: list[str]) -> tuple[Ragged, np.ndarray]:
         """The ids, and the texts that are left to the reference."""
         self._chars_seen += sum(map(len, texts))
-        if texts and self.is_in_use and (backend := self._backend):
-            if self._agrees(backend, [text[:_SAMPLE_CHARS] for text in texts[:: -(-len(texts) // _SAMPLE_TEXTS)]]):
+        if texts and self.is_worth_loading and (backend := self._backend):
+            # The ends of texts, since most conversations start with the same system prompt.
+            if self._agrees(backend, [text[-_SAMPLE_CHARS:] for text in texts[:: -(-len(texts) // _SAMPLE_TEXTS)]]):
                 return _encode_what_it_can(backend, texts)
             self._backend, self.why_lost = None, "the fast encoder gave other ids than the tokenizer for some text"
             logger.warning("The tokenizer now encodes everything itself, since %s.", self.why_lost)

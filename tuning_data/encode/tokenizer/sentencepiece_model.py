@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, Refused, from_gigatoken
-from tuning_data.encode.tokenizer.texts import Text, Tokens, whole_or_nothing
+from tuning_data.encode.tokenizer.texts import Text, Tokens, fast_ids, whole_or_nothing
 from tuning_data.errors import ConfigError
 from tuning_data.store.block import TokenBlock
 from tuning_data.store.ragged import Ragged
@@ -31,14 +31,14 @@ class SentencePieceEncoder:
             pieces.id_to_piece(at) for at in range(len(pieces)) if pieces.is_control(at) or pieces.is_unknown(at)
         ]
         loaders = {"gigatoken": self._load_fast}
-        self.ids = CheckedEncoder(loaders, lambda texts: Ragged.of(pieces.encode(texts)), self._reserved)
+        self._ids = CheckedEncoder(loaders, lambda texts: Ragged.of(pieces.encode(texts)), self._reserved)
 
     def warm_up(self) -> None:
-        self.ids.load()
+        self._ids.load()
 
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
         items = [item for item in sequences if isinstance(item, Text)]
-        return whole_or_nothing(self.ids([item.text for item in items]), items)
+        return whole_or_nothing(self._ids.completed([item.text for item in items], *fast_ids(self._ids, items)), items)
 
     def _load_fast(self) -> Backend:
         fast, typed = from_gigatoken(self._model), re.compile("|".join(map(re.escape, self._reserved)))

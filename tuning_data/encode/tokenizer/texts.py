@@ -16,7 +16,7 @@ from tuning_data.encode.tokenizer.words import WordEncoder, encodes_by_word
 from tuning_data.store.block import TokenBlock, spans_of, whole_spans
 from tuning_data.store.ragged import Ragged, offsets_of
 
-_REFUSED = "the fast encoder does not take their text, which may hold a control character"
+_REFUSED = "their text has a character or tag that the fast encoder does not take"
 _MOVED = "the tokenizer adds to or changes their text, so only it can tell where a reply's tokens lie"
 _NO_WHITE_SPACE = "this tokenizer leaves out white space, so only it can tell where a reply's tokens lie"
 
@@ -83,8 +83,6 @@ class TextEncoder:
         texts = [item if isinstance(item, Text) else Text("", ()) for item in sequences]
         has_sides = next(item for item in sequences if isinstance(item, Text)).side  # then all of them have
         block = self._as_sides(texts) if has_sides else self._framed(texts)
-        if self.ids.why_lost:
-            _note_slow_path(texts, self.ids.why_lost)
         return block.replaced(np.array(list(given), np.int64), given_block)
 
     def length(self, sequence: Text | Tokens) -> int:
@@ -100,24 +98,18 @@ class TextEncoder:
     def _block(self, items: list[Text]) -> TokenBlock:
         texts = [item.text for item in items]
         if not any(item.spans for item in items):
-            return whole_or_nothing(self.ids.completed(texts, *self._fast_ids(items, texts)), items)
+            return whole_or_nothing(self.ids.completed(texts, *fast_ids(self.ids, items)), items)
         char_spans = spans_of([(0, len(item.text)) if item.spans is None else item.spans for item in items])
         if self._by_word:
             _note_slow_path(items, _NO_WHITE_SPACE)
             return self.reference.block(texts, char_spans)
-        ids, refused = self._fast_ids(items, texts)
+        ids, refused = fast_ids(self.ids, items)
         block, failed = self._located(texts, char_spans, ids, refused)
         _note_slow_path((items[row] for row in np.flatnonzero(failed & ~refused)), _MOVED)
         pieces = self.ids.in_pieces(
             lambda texts, char_spans: self._located(texts, char_spans, *self.ids.fast(texts)), self.reference.block
         )
         return pieces.completed(texts, char_spans, block, failed)
-
-    def _fast_ids(self, items: list[Text], texts: list[str]) -> tuple[Ragged, np.ndarray]:
-        ids, refused = self.ids.fast(texts)
-        if self.ids.is_in_use:
-            _note_slow_path((items[row] for row in np.flatnonzero(refused)), _REFUSED)
-        return ids, refused
 
     def _located(
         self, texts: list[str], char_spans: Ragged, ids: Ragged, refused: np.ndarray
@@ -135,6 +127,7 @@ class TextEncoder:
             self.sides.ids([item.text for item in compress(items, is_target == wanted)], are_targets=wanted)
             for wanted in (False, True)
         ]
+        _note_slow_path(items if self.ids.why_lost else (), self.ids.why_lost)
         return whole_or_nothing(Ragged.concatenate(parts).take(np.argsort(order)), items)
 
     def _framed(self, items: list[Text]) -> TokenBlock:
@@ -155,6 +148,14 @@ class TextEncoder:
         last = (block.spans.offsets[1:] - 1)[closes & reaches_end & (block.spans.lengths > 0)]
         spans[last, 1] = framed.lengths[owners[last]]
         return TokenBlock(framed, Ragged(spans, block.spans.offsets))
+
+
+def fast_ids(encoder: CheckedEncoder, items: Sequence[Text]) -> tuple[Ragged, np.ndarray]:
+    """The ids, and the texts that are left to the reference. Those are told why, unless the data is simply small."""
+    ids, refused = encoder.fast([item.text for item in items])
+    if encoder.is_worth_loading:
+        _note_slow_path((items[row] for row in np.flatnonzero(refused).tolist()), encoder.why_lost or _REFUSED)
+    return ids, refused
 
 
 def _note_slow_path(items: Iterable[Text], cause: str) -> None:
