@@ -10,11 +10,22 @@ class TuningDataError(Exception):
 
 
 class ConfigError(TuningDataError, ValueError):
-    """The recipe is wrong, or does not suit the tokenizer, model or trainer."""
+    """The recipe is wrong, or does not suit the tokenizer, model or trainer.
+
+    >>> DataConfig(datasets=["chats.jsonl"], max_lenght=512)
+    Traceback (most recent call last):
+    tuning_data.errors.ConfigError: Unknown key 'max_lenght'. Did you mean 'max_length'?
+    """
 
 
 class DataError(TuningDataError, ValueError):
-    """The data cannot be read or used as it is."""
+    """The data cannot be read or used as it is.
+
+    >>> rows = [{"text": "A note."}, {"txet": "A tag."}]
+    >>> DataModule({"datasets": [rows]}, tokenizer).prepare()
+    Traceback (most recent call last):
+    tuning_data.errors.DataError: ...row 2: the columns ['txet'] do not make any known format...
+    """
 
 
 class BadRow(Exception):

@@ -29,9 +29,15 @@ logger = logging.getLogger(__name__)
 class DataModule:
     """Turns a recipe's data into what a stock trainer, or a plain Accelerate loop, needs.
 
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> data = DataModule({"datasets": ["recipes/data/support.jsonl"], "eval_size": 4}, tokenizer)
+    >>> len(data.train_dataset), len(data.eval_dataset)
+    (28, 4)
+
     `config` is a `DataConfig`, a mapping of its keys, or the path of a recipe. The constructor checks it and reads no
     data. The tokenizer is never changed: one that lacks what the recipe's `tokenizer` section names is refused, and
-    `apply_tokenizer` adds it.
+    `apply_tokenizer` adds it. Rows with images, audio or video need the model's `processor` too.
     """
 
     def __init__(
@@ -51,32 +57,76 @@ class DataModule:
         self._warn(warnings_of(self._pipeline))
 
     def prepare(self) -> Self:
-        """Build or find the data. Every rank may call it: one process builds while the rest wait."""
+        """Build or find the data. Every rank may call it: one process builds while the rest wait.
+
+        Whatever needs the data does this by itself, so call it only to choose when the work is done.
+
+        >>> data = DataModule("recipes/sft.yaml", tokenizer).prepare()
+        >>> data.report.datasets["support"].rows_read
+        32
+        """
         self._served()
         return self
 
     @property
     def train_dataset(self) -> Any:
-        """A `datasets.Dataset`; with `streaming`, a `datasets.IterableDataset` of one pass; or None."""
+        """A `datasets.Dataset`; with `streaming`, a `datasets.IterableDataset` of one pass; or None.
+
+        In stage sft, a row has `input_ids`, and `labels` that are -100 where a token is not trained.
+
+        >>> rows = [{"instruction": "Is there a dark theme?", "output": "Yes, there is."}]
+        >>> row = DataModule({"datasets": [rows]}, tokenizer).train_dataset[0]
+        >>> tokenizer.decode([label for label in row["labels"] if label != -100])
+        'Yes, there is.<|im_end|>'
+        """
         return self._served().train_dataset
 
     @property
     def eval_dataset(self) -> Any:
-        """None, one `datasets.Dataset`, or a dict of them by name."""
+        """None, one `datasets.Dataset`, or a dict of them by name.
+
+        >>> files = ["recipes/data/support.jsonl", "recipes/data/manual.jsonl"]
+        >>> data = DataModule({"datasets": files, "eval_size": 2}, tokenizer)
+        >>> {name: len(rows) for name, rows in data.eval_dataset.items()}
+        {'support': 2, 'manual': 2}
+        """
         return self._served().eval_dataset
 
     @property
     def collator(self) -> Any:
-        """Makes a batch from a list of rows. `trainer_kwargs` gives one that is suited to the model too."""
+        """Makes a batch from a list of rows. `trainer_kwargs` gives one that is suited to the model too.
+
+        >>> data = DataModule({"datasets": ["recipes/data/support.jsonl"]}, tokenizer)
+        >>> batch = data.collator([data.train_dataset[0], data.train_dataset[1]])
+        >>> list(batch), len(batch["input_ids"])
+        (['input_ids', 'attention_mask', 'labels'], 2)
+        """
         return self._served_without_a_model().collator
 
     @property
     def report(self) -> Report:
-        """What became of each dataset's rows. It prints as a table, and has `to_dict`."""
+        """What became of each dataset's rows. It prints as a table, and has `to_dict`.
+
+        >>> rows = [{"text": "A note."}, {"text": "A note."}, {"text": "A tag."}]
+        >>> report = DataModule({"datasets": [{"name": "notes", "path": rows}], "deduplicate": True}, tokenizer).report
+        >>> report.datasets["notes"].rows_kept, report.datasets["notes"].dropped
+        (2, {'duplicate': 1})
+        >>> report.to_dict()["train_rows"]
+        2
+        """
         return self._served().report
 
     def trainer_kwargs(self, model: Any, args: Any) -> dict[str, Any]:
-        """The arguments of the stage's trainer. The few settings that this changes in `args` are logged."""
+        """The arguments of the stage's trainer. The few settings that this changes in `args` are logged.
+
+        >>> from trl import SFTConfig, SFTTrainer
+        >>> data = DataModule({"datasets": ["recipes/data/support.jsonl"]}, tokenizer)
+        >>> trainer = SFTTrainer(**data.trainer_kwargs(model, SFTConfig("out", bf16=False)))
+        >>> len(trainer.train_dataset)
+        32
+
+        They include `callbacks`. To add your own, append to that list, or call `trainer.add_callback`.
+        """
         model_config = getattr(model, "config", None)
         pipeline = pipeline_in_force(self, model_config)
         refuse_other_model(pipeline, model_config)
@@ -90,6 +140,10 @@ class DataModule:
     ) -> Any:
         """Shuffled anew each epoch, to be passed through `accelerator.prepare`. `options` go to the `DataLoader`.
 
+        >>> data = DataModule({"datasets": ["recipes/data/support.jsonl"]}, tokenizer)
+        >>> [len(batch["input_ids"]) for batch in data.train_dataloader(batch_size=12)]
+        [12, 12, 8]
+
         The accelerator says which share of the batches is this process's. A loop that lays out its ranks itself gives
         its data-parallel `rank` and `world_size` instead.
         """
@@ -99,7 +153,12 @@ class DataModule:
         return loaders.train_dataloader(self._served_without_a_model(), batch_size, replica, **options)
 
     def eval_dataloader(self, batch_size: int, **options: Any) -> Any:
-        """None, one dataloader, or a dict of them by name."""
+        """None, one dataloader, or a dict of them by name.
+
+        >>> data = DataModule({"datasets": ["recipes/data/support.jsonl"], "eval_size": 4}, tokenizer)
+        >>> [len(batch["input_ids"]) for batch in data.eval_dataloader(batch_size=3)]
+        [3, 1]
+        """
         return loaders.eval_dataloader(self._served_without_a_model(), batch_size, **options)
 
     def _served(self) -> Serving:

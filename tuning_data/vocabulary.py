@@ -27,11 +27,14 @@ def apply_tokenizer(
 ) -> None:
     """Give `tokenizer` the tokens that the recipe's `tokenizer` section names, and `model` embeddings for them.
 
+    >>> recipe = {"tokenizer": {"add_tokens": ["<|note|>"]}, "data": {"datasets": ["recipes/data/support.jsonl"]}}
+    >>> apply_tokenizer(recipe, tokenizer, model)
+    >>> tokenizer.tokenize("<|note|>"), model.get_input_embeddings().num_embeddings >= len(tokenizer)
+    (['<|note|>'], True)
+    >>> data = DataModule(recipe, tokenizer)
+
     `recipe` is whatever `DataModule` takes. With `peft_config`, a `LoraConfig` that is yet to be applied, the adapter
     trains and saves those embeddings. All three are changed in place.
-
-        apply_tokenizer("recipe.yaml", tokenizer, model, lora_config)
-        data = DataModule("recipe.yaml", tokenizer)
     """
     loaded = load_recipe(recipe)
     check_kind(tokenizer)

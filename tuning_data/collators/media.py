@@ -29,7 +29,13 @@ Batch = dict[str, Any]
 class MediaCollator:
     """Pads the text, and adds what the processor makes of the rows' `images`, `audios` and `videos`.
 
-    Each document of a packed row gets a line of its own.
+    >>> tokenizer, folder = processor.tokenizer, "recipes/data/media"
+    >>> data = DataModule({"datasets": [f"{folder}/shapes.jsonl"], "media_dir": folder}, tokenizer, processor)
+    >>> batch = MediaCollator(processor, tokenizer.pad_token_id, folder)([data.train_dataset[0]])
+    >>> "pixel_values" in batch
+    True
+
+    Each document of a packed row gets a line of its own. `VisionCollator` is another name for this class.
     """
 
     processor: Any

@@ -15,6 +15,10 @@ from tuning_data.store.ragged import offsets_of
 class PackedCollator:
     """Keeps the documents of packed rows from seeing each other, under sdpa, eager and flash attention.
 
+    >>> batch = PackedCollator(pad_token_id=0)([{"input_ids": [5, 6, 7, 8, 9], "seq_lengths": [3, 2]}])
+    >>> batch["position_ids"].tolist(), batch["labels"].tolist()
+    ([[0, 1, 2, 0, 1]], [[-100, 6, 7, -100, 9]])
+
     Each row stays one line of the batch, which distributed evaluation relies on. Its padding is one more document.
     With `flatten`, all rows make a single line instead, as the kernels of recurrent layers need.
     """

@@ -13,6 +13,10 @@ from tuning_data.store.ragged import offsets_of
 class PaddedCollator:
     """Pads on the right. Each document of a packed row gets a line of its own.
 
+    >>> batch = PaddedCollator(pad_token_id=0)([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+    >>> batch["input_ids"].tolist(), batch["labels"].tolist()
+    ([[5, 6, 7], [8, 9, 0]], [[5, 6, 7], [8, 9, -100]])
+
     With `encoder_decoder`, `labels` is a sequence of its own length.
     """
 

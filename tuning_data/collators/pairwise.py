@@ -8,7 +8,12 @@ from tuning_data.collators._rows import Row, padded_inputs
 
 @dataclass
 class PairwiseCollator:
-    """All chosen sequences, then all rejected ones, as `RewardTrainer` reads them."""
+    """All chosen sequences, then all rejected ones, as `RewardTrainer` reads them.
+
+    >>> pairs = [{"chosen_ids": [1, 2], "rejected_ids": [1]}, {"chosen_ids": [3, 4], "rejected_ids": [3, 5]}]
+    >>> PairwiseCollator(pad_token_id=0)(pairs)["input_ids"].tolist()
+    [[1, 2], [3, 4], [1, 0], [3, 5]]
+    """
 
     pad_token_id: int
     pad_to_multiple_of: int | None = None

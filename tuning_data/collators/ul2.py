@@ -23,6 +23,13 @@ _SHRINKING = 16
 class UL2Collator:
     """Corrupts rows of `input_ids`. `options` are the keys of a recipe's `ul2` section.
 
+    >>> from transformers import AutoTokenizer
+    >>> tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
+    >>> ids = tokenizer("The first line of a note is its title.")["input_ids"]
+    >>> batch = UL2Collator(tokenizer, denoisers="t5")([{"input_ids": ids, "noise_key": 1}])
+    >>> tokenizer.decode(batch["input_ids"][0]), tokenizer.decode(batch["labels"][0])
+    ('The first line of a<extra_id_0> its title.</s>', '<extra_id_0> note is</s>')
+
     A row's noise follows from `seed` and its `noise_key`. Rows without one take it from the batch's content and from
     `set_epoch`. A row is never cut: one that no denoiser can fit into `max_length` is an error.
 

@@ -53,7 +53,12 @@ Datasets = Annotated[
 
 
 class DataConfig(SharedOptions):
-    """What to read and how to turn it into batches."""
+    """What to read and how to turn it into batches: the `data` section of a recipe.
+
+    >>> config = DataConfig(stage="dpo", datasets=["pairs.jsonl"], max_length=512)
+    >>> config.datasets[0].path, config.max_length
+    ('pairs.jsonl', 512)
+    """
 
     stage: Annotated[Stage, Affects.TOKENS] = "sft"
     datasets: Annotated[Datasets, Affects.SOURCE, IS_A_NAME] = []

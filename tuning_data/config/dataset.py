@@ -95,7 +95,13 @@ class SharedOptions(Section):
 
 
 class DatasetConfig(SharedOptions):
-    """One entry of `datasets` or `eval_datasets`."""
+    """One entry of `datasets` or `eval_datasets`.
+
+    >>> faq = DatasetConfig(path="faq.csv", columns={"instruction": "Asked", "output": "Reply"}, weight=3)
+    >>> config = DataConfig(datasets=[faq, "chats.jsonl"])
+    >>> [dataset.weight for dataset in config.datasets]
+    [3.0, None]
+    """
 
     path: Annotated[Any, Affects.SOURCE, IS_A_NAME]
     name: Annotated[str | None, Affects.PLAN, IS_A_NAME] = None

@@ -30,7 +30,16 @@ def register_handler(
 def register_handler(function: Any = None, /, *, name: str = "") -> Any:
     """Let recipes name a function, as `@register_handler` or `@register_handler("name")`.
 
+    >>> @register_handler
+    ... def only_language(row, *, language):
+    ...     return row if row["language"] == language else None
+    >>> rows = [{"text": "Good morning.", "language": "en"}, {"text": "Guten Morgen.", "language": "de"}]
+    >>> dataset = {"path": rows, "handlers": [{"name": "only_language", "language": "en"}]}
+    >>> DataModule({"datasets": [dataset]}, tokenizer).report.datasets["rows"].dropped
+    {'handler only_language': 1}
+
     The function takes a row and the recipe's arguments, and also the tokenizer if it has a parameter `tokenizer`.
+    It returns a row, a list of rows, or `None` to drop the row.
     """
     if not callable(function):
         return lambda decorated: register_handler(decorated, name=function or name)
