@@ -18,7 +18,7 @@ from tuning_data.config.recipe import Recipe, read_keys
 from tuning_data.config.tokenizer import TokenizerConfig
 
 SCHEMA = json.loads((ROOT / "tuning_data" / "recipe.schema.json").read_text())
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_readmes_python_trains(model_folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from tests.pages import use_the_result
 from tests.processes import SCRIPTS, command, launch_two, log_of, python, train
 from tests.samples import ROOT, SMOL, chat, chats, numbered, tiny_llama, tiny_t5, write_jsonl
 
@@ -29,7 +30,7 @@ def recipes(in_own_folder):
     ],
     ids=" ".join,
 )
-def test_every_recipe_trains(model_folder, words):
+def test_every_recipe_trains(model_folder, words, capsys, monkeypatch):
     name, *overrides = words
     assert (
         command(
@@ -47,6 +48,7 @@ def test_every_recipe_trains(model_folder, words):
     assert [entry["step"] for entry in log_of(f"out/{name}") if "train_loss" in entry] == [2]
     is_adapter = name in ("dpo", "qlora") or "model.use_peft=true" in overrides
     assert Path("out", name, "adapter_model.safetensors" if is_adapter else "model.safetensors").exists()
+    use_the_result(name, capsys, monkeypatch)
 
 
 @pytest.mark.parametrize("kind", [[], ["data.tokenized_path=saved"], ["data.streaming=true", "training.max_steps=9"]])
@@ -66,11 +68,12 @@ def test_the_annealing_recipe_trains_what_it_says_in_the_order_that_it_says(mode
     assert {"loss/support", "loss/answers"} <= {key for entry in log_of("out/annealing") for key in entry}
 
 
-def test_the_ul2_recipe_lowers_its_evaluation_loss():
+def test_the_ul2_recipe_lowers_its_evaluation_loss(capsys, monkeypatch):
     steps = "training.max_steps=12", "training.eval_steps=12"  # 12 lower it by 0.16, and 10 by just under 0.1
     assert command("train", "recipes/ul2.yaml", CACHE, *steps, "training.save_strategy=no") == 0
     losses = [entry["eval_loss"] for entry in log_of("out/ul2") if "eval_loss" in entry]
     assert losses[-1] < losses[0] - 0.1
+    use_the_result("ul2", capsys, monkeypatch)
 
 
 def test_resuming_gives_the_same_weights(model_folder):
