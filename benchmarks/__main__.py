@@ -10,21 +10,19 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, count, islice, product
+from itertools import accumulate, count, islice, pairwise, product
 from pathlib import Path
 from typing import Any
 
-import datasets
-import numpy as np
-import torch
 from transformers import AutoTokenizer
 
-from benchmarks import corpus, media
+from benchmarks import corpus, lines, media
+from benchmarks.common import tiny_model, tokenizer_with
+from benchmarks.lines import Line
 from benchmarks.measure import call, run
 
 SMOL, GPT2, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small"
-
-Line = tuple[str, str, str, str]
+NEEDS = {"pairs": "demo_data", "short_rows": "demo_data", "tokenizers": "tokenizers"}
 
 
 @dataclass
@@ -36,6 +34,7 @@ class Bench:
     runs: int
     llama_factory: str | None
     demo_data: Path | None
+    other_tokenizers: list[str]
     _numbers: Iterator[int] = field(default_factory=count)
 
     def traces(self) -> Iterator[Line]:
@@ -47,9 +46,9 @@ class Bench:
             call("steps", "row_for_each_reply", **keys),
             call("steps", "patched_template", **keys),
         )
-        *cells, ratio = _same_step("A step of agent traces", ours, "a row for each reply", peer)
+        *cells, ratio = lines.same_step("A step of agent traces", ours, "a row for each reply", peer)
         yield (*cells, f"{ratio}; ours are {ours['tokens'] / peer['distinct']:.3f} of the distinct prefixes")
-        yield _step("The same", ours, "TRL's patched template, which trains otherwise", patched)
+        yield lines.step("The same", ours, "TRL's patched template, which trains otherwise", patched)
 
     def long_packs(self) -> Iterator[Line]:
         yield self._packs("A step of chats in packs of 8,192", self._rows("chat_5k.jsonl"), 8192, 2)
@@ -60,7 +59,7 @@ class Bench:
         keys = self._small_work(rows, texts)
         for stage, peer in (("dpo", "DPOTrainer"), ("rm", "RewardTrainer")):
             sides = self._medians(*(call("steps", "pairs", **keys, stage=stage, shares=on) for on in (True, False)))
-            yield _same_step(f"A step of {stage}, 4 pairs", sides[0], f"stock `{peer}`", sides[1])
+            yield lines.same_step(f"A step of {stage}, 4 pairs", sides[0], f"stock `{peer}`", sides[1])
 
     def short_rows(self) -> Iterator[Line]:
         rows = [
@@ -92,7 +91,7 @@ class Bench:
             peers["LLaMA-Factory"] = call("llama_factory", "prepare", self.llama_factory, **keys)
         ours, *theirs = self._medians(call("ours", "prepare", **keys), *peers.values())
         for name, peer in zip(peers, theirs):
-            yield _prepared(f"Chat to a packed `tokenized_path` ({ours['fill']:.2%} full)", ours, name, peer)
+            yield lines.prepared(f"Chat to a packed `tokenized_path` ({ours['fill']:.2%} full)", ours, name, peer)
         for key, change in (
             ("saved", "from `tokenized_path`"),
             ("cached", "from the cache"),
@@ -117,8 +116,8 @@ class Bench:
                 *(call("ours", "decontaminate", **keys, benchmarks=own) for own in ([exam], []))
             )
             work += f" with `decontaminate` of {exam.stat().st_size / 1e6:.1f} MB, which drops {ours['dropped']:,} rows"
-            yield _times(work, ours, "without", plain)
-            yield _times("Its second start", {"seconds": ours["cached"]}, "without", {"seconds": plain["cached"]})
+            yield lines.times(work, ours, "without", plain)
+            yield lines.times("Its second start", {"seconds": ours["cached"]}, "without", {"seconds": plain["cached"]})
 
     def templates(self) -> Iterator[Line]:
         for work, file, tokenizer, template in (
@@ -128,12 +127,56 @@ class Bench:
         ):
             keys = {"file": self.files / file, "tokenizer": tokenizer, "template": template}
             ours, peer = self._medians(call("ours", "prepare", **keys), call("peers", "prepare", **keys))
-            yield _prepared(work, ours, "TRL", peer)
+            yield lines.prepared(work, ours, "TRL", peer)
+
+    def tokenizers(self) -> Iterator[Line]:
+        names = SMOL, *self.other_tokenizers
+        file = self.files / "chat.jsonl"
+        usual, *others = self._medians(*(call("ours", "prepare", file=file, tokenizer=name) for name in names))
+        for name, own in zip(self.other_tokenizers, others):
+            yield lines.times(f"Chat with the tokenizer of {Path(name).name}", own, "SmolLM2's", usual)
+
+    def varied_traces(self) -> Iterator[Line]:
+        file, texts = self.scratch / "traces.jsonl", [row["text"] for row in self._rows("pt.jsonl")]
+        corpus.write_jsonl(file, islice(corpus.varied_traces(texts, random.Random(0)), 10_000))
+        tokenizer = next((name for name in self.other_tokenizers if "qwen" in name.lower()), SMOL)
+        keys = {"file": file, "tokenizer": tokenizer, "template": "qwen2_5"}
+        ours, peer = self._medians(call("ours", "prepare_whole", **keys), call("peers", "apply_template", **keys))
+        if ours["ids"] != peer["ids"]:
+            raise SystemExit("Our ids differ from those of `apply_chat_template`.")
+        work = f"10,000 varied agent traces, with the tokenizer of {Path(tokenizer).name}"
+        yield lines.faster(work, ours, "a loop over `apply_chat_template`", peer)
+
+    def dpo_starts(self) -> Iterator[Line]:
+        chats, model = [row["messages"] for row in self._rows("chat.jsonl")], self.scratch / "model"
+        tiny_model(tokenizer := tokenizer_with(SMOL)).save_pretrained(model)
+        tokenizer.save_pretrained(model)
+        pairs = [{"prompt": own[:1], "chosen": own[1:2], "rejected": other[1:2]} for own, other in pairwise(chats)]
+        files = {count: self.scratch / f"{count}.jsonl" for count in (30_000, 50)}
+        for size, file in files.items():
+            corpus.write_jsonl(file, pairs[:size])
+        many, few, alone = self._medians(
+            *(call("starts", "dpo", file=file, model=model) for file in files.values()),
+            call("starts", "dpo", file=files[30_000], model=model, workers=1),
+        )
+        if many["loss"] != alone["loss"]:
+            raise SystemExit("The first step's loss depends on the number of workers.")
+        yield lines.faster("DPO on 30,000 pairs, to the end of the first step", many, "on one core", alone)
+        for key, work in (("again", "Started again"), ("changed", "Started again with another learning rate")):
+            yield lines.times(work, {"seconds": many[key]}, "50 pairs", {"seconds": few[key]})
+
+    def one_row(self) -> Iterator[Line]:
+        corpus.write_jsonl(file := self.scratch / "one.jsonl", self._rows("chat_5k.jsonl")[:1])
+        ours, peer = self._medians(
+            [sys.executable, "-m", "tuning_data", "prepare", str(file), "--model", SMOL, "data.cache_dir=cache"],
+            [sys.executable, "-c", f"import transformers; transformers.AutoTokenizer.from_pretrained({SMOL!r})"],
+        )
+        yield lines.times("`tuning-data prepare` on one row, whole process", ours, "loading the tokenizer", peer)
 
     def t5(self) -> Iterator[Line]:
         keys = {"file": self.files / "pt.jsonl", "tokenizer": T5}
         ours, peer = self._medians(call("ours", "prepare", **keys, stage="pt"), call("peers", "tokenize_text", **keys))
-        yield _prepared("Text with T5's tokenizer", ours, "`datasets.map`", peer)
+        yield lines.prepared("Text with T5's tokenizer", ours, "`datasets.map`", peer)
 
     def megatron(self) -> Iterator[Line]:
         file = self.files / "pt.jsonl"
@@ -148,7 +191,7 @@ class Bench:
             ours, peer = self._medians(own_command, call("megatron_peers", f"with_{name}", file=file, tokenizer=GPT2))
             if not filecmp.cmp(*(each["folder"] / "o_text_document.bin" for each in (ours, peer)), shallow=False):
                 raise SystemExit(f"Our .bin differs from that of {name}.")
-            yield _faster(f"Text to `.bin`, {timed}", ours, name, peer)
+            yield lines.faster(f"Text to `.bin`, {timed}", ours, name, peer)
         small, large = (self._memory([*command, "--max-docs", str(limit)]) for limit in (3000, 0))
         yield (
             "Peak memory of that, all documents",
@@ -167,7 +210,7 @@ class Bench:
                 call("ours", "load", file=self.files / "chat.jsonl", **keys),
                 call("peers", "load", file=self.files / peer_file, **keys),
             )
-            yield _rate(f"{work} from one worker", "tokens", ours, "TRL", peer)
+            yield lines.rate(f"{work} from one worker", "tokens", ours, "TRL", peer)
 
     def resuming(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat_x10.jsonl", "tokenizer": SMOL}
@@ -177,8 +220,8 @@ class Bench:
         )
         for layout, work in (("same", "the same layout"), ("fewer", "no workers"), ("uneven", "3 workers")):
             ours = {"seconds": early[layout]}
-            yield _faster(f"First step of a stream resumed after 100 steps, on {work}", ours, "TRL", peer)
-            yield _times("The same after 10,000 steps", {"seconds": late[layout]}, "after 100", ours)
+            yield lines.faster(f"First step of a stream resumed after 100 steps, on {work}", ours, "TRL", peer)
+            yield lines.times("The same after 10,000 steps", {"seconds": late[layout]}, "after 100", ours)
 
     def scale(self) -> Iterator[Line]:
         commands = [
@@ -198,14 +241,14 @@ class Bench:
             yield f"Read by a warm start {work}", f"{read:.2f} MB", f"the file: {size:.0f} MB", f"{read / size:.2%}"
         commands = (call("sources", "warm_start_with_images", tokenizer=SMOL, rows=1000, missing=n) for n in (1, 0))
         ours, whole = self._medians(*commands)
-        yield _times(f"A warm start, 1 of 1,000 images missing (cold: {ours['cold']:.1f} s)", ours, "none", whole)
+        yield lines.times(f"A warm start, 1 of 1,000 images missing (cold: {ours['cold']:.1f} s)", ours, "none", whole)
 
     def many_sources(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat.jsonl", "tokenizer": SMOL}
         for work, streaming in (("3,000 files of one row", False), ("The same, streamed", True)):
             options = keys | {"rows": 3000, "streaming": streaming}
             many, one = self._medians(*(call("sources", "many_files", **options, files=n) for n in (3000, 1)))
-            yield _times(work, many, "one file", one)
+            yield lines.times(work, many, "one file", one)
         for suffix in ("jsonl", "jsonl.gz", "parquet"):
             counts = 10, 100, 500
             results = self._medians(
@@ -215,9 +258,9 @@ class Bench:
                 work = f"A stream of {datasets_count} datasets of `.{suffix}`"
                 yield (
                     work,
-                    _memory_and_time(own),
-                    f"10: {_memory_and_time(results[0])}",
-                    _ratio(own, results[0], "added"),
+                    lines.memory_and_time(own),
+                    f"10: {lines.memory_and_time(results[0])}",
+                    lines.ratio_of(own, results[0], "added"),
                 )
 
     def limits(self) -> Iterator[Line]:
@@ -230,7 +273,7 @@ class Bench:
                 call("sources", "skipped_rows", file=self.files / "chat.jsonl", tokenizer=SMOL, megabytes=600),
             ),
         ):
-            yield work, _memory_and_time(*self._medians(command)), "", ""
+            yield work, lines.memory_and_time(*self._medians(command)), "", ""
 
     def hub_streams(self) -> Iterator[Line]:
         for suffix in ("jsonl", "jsonl.gz", "parquet"):
@@ -248,7 +291,7 @@ class Bench:
             keys = {"file": self.files / "pt.jsonl", "tokenizer": SMOL, "stage": stage}
             (own,) = self._medians(call("large_inputs", "control_characters", **keys))
             clean = {"seconds": own["clean_seconds"]}
-            yield _times(f"One control character in a document of 8 MB, {stage}", own, "without", clean)
+            yield lines.times(f"One control character in a document of 8 MB, {stage}", own, "without", clean)
         (own,) = self._medians(call("large_inputs", "large_bin", tokenizer=SMOL))
         yield (
             "Mappings of a sparse `.bin` of 256 GiB",
@@ -261,20 +304,20 @@ class Bench:
         ours, peer = self._medians(call("ours", "plan", rows=10**7), call("peers", "plan", rows=200_000))
         memory = self._memory(call("ours", "plan", rows=10**7)) - self._memory(call("ours", "plan", rows=300))
         work = f"Mix and pack 10 million rows ({ours['seconds']:.1f} s, {memory:,.0f} MB)"
-        yield _rate(work, "rows", ours, "`pack_dataset` on 200,000", peer)
+        yield lines.rate(work, "rows", ours, "`pack_dataset` on 200,000", peer)
 
     def ul2(self) -> Iterator[Line]:
         ours, peer = self._medians(call("ours", "denoise", tokenizer=T5), call("peers", "denoise"))
         if ours["shape"] != peer["shape"]:
             raise SystemExit(f"The batches differ in shape: {ours['shape']} and {peer['shape']}.")
-        yield _rate("Span corruption at 512, one core", "tokens", ours, "NumPy by row", peer)
+        yield lines.rate("Span corruption at 512, one core", "tokens", ours, "NumPy by row", peer)
 
     def training(self) -> Iterator[Line]:
         keys = {"file": self.files / "chat_5k.jsonl", "tokenizer": self.files / "llama2"}
         packed, padded = (call("ours", "train", **keys, packing=packing) for packing in (True, False))
         ours, *theirs = self._medians(packed, padded, call("peers", "train", **keys))
         for name, peer in zip(("padded", "TRL's packing"), theirs):
-            yield _rate("Training a tiny model, packed", "tokens", ours, name, peer)
+            yield lines.rate("Training a tiny model, packed", "tokens", ours, name, peer)
 
     def token_budget(self) -> Iterator[Line]:
         file = self.scratch / "chat_256.jsonl"
@@ -283,7 +326,9 @@ class Bench:
         ours, peer = self._medians(
             call("ours", "train_by_token_budget", **keys), call("peers", "train_by_length", **keys)
         )
-        yield _rate("An epoch with `batch_tokens: 8192`, under sdpa", "tokens", ours, "TRL, padded by length", peer)
+        yield lines.rate(
+            "An epoch with `batch_tokens: 8192`, under sdpa", "tokens", ours, "TRL, padded by length", peer
+        )
 
     def image_packs(self) -> Iterator[Line]:
         rng = random.Random(0)
@@ -291,7 +336,7 @@ class Bench:
         sizes = [(rng.randint(128, 384), rng.randint(128, 384)) for _ in range(192)]
         keys = self._small_work([], texts) | {"file": media.write_chats(self.scratch / "chats", texts, sizes)}
         ours, peer = self._medians(*(call("media", "train", **keys, packing=packing) for packing in (True, False)))
-        yield _step("An epoch of short chats with images, packed", ours, "padded", peer)
+        yield lines.step("An epoch of short chats with images, packed", ours, "padded", peer)
 
     def image_rows(self) -> Iterator[Line]:
         rng, texts = random.Random(0), [row["messages"][-1]["content"] for row in self._rows("chat_5k.jsonl")]
@@ -304,7 +349,7 @@ class Bench:
             ours, peer = self._medians(*(call("media", side, **keys) for side in ("prepare", "process_each")))
             if ours["ids"] != peer["ids"]:
                 raise SystemExit("Our ids differ from the processor's.")
-            yield _faster(f"Preparing 10,000 rows with images {name}", ours, "the processor on each", peer)
+            yield lines.faster(f"Preparing 10,000 rows with images {name}", ours, "the processor on each", peer)
 
     def _packs(self, work: str, rows: list[dict], max_length: int, packs: int) -> Line:
         """Of as many of the first rows as nearly fill these packs."""
@@ -314,7 +359,7 @@ class Bench:
         corpus.write_jsonl(keys["file"], (row for row, total in zip(rows, totals) if total < 0.99 * packs * max_length))
         keys |= {"template": None, "max_length": max_length}
         ours, peer = self._medians(*(call("steps", "replies", **keys, shares=on) for on in (True, False)))
-        return _same_step(work, ours, "packs under a dense mask", peer)
+        return lines.same_step(work, ours, "packs under a dense mask", peer)
 
     def _small_work(self, rows: Iterable[dict], texts: list[str]) -> dict[str, Any]:
         keys = {"file": self.scratch / "rows.jsonl", "tokenizer": self.scratch / "tokenizer"}
@@ -347,62 +392,6 @@ def _median(results: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return results[-1] | {key: statistics.median(result[key] for result in results) for key in numbers}
 
 
-def _faster(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
-    return (
-        work,
-        f"{ours['seconds']:.2f} s",
-        f"{name}: {peer['seconds']:.2f} s",
-        f"{peer['seconds'] / ours['seconds']:.2f}x",
-    )
-
-
-def _times(work: str, ours: dict[str, Any], name: str, other: dict[str, Any]) -> Line:
-    return work, f"{ours['seconds']:.3f} s", f"{name}: {other['seconds']:.3f} s", _ratio(ours, other, "seconds")
-
-
-def _memory_and_time(own: dict[str, Any]) -> str:
-    return f"{own['added']:,.0f} MB, {own['seconds']:.1f} s"
-
-
-def _ratio(ours: dict[str, Any], other: dict[str, Any], key: str) -> str:
-    return f"{ours[key] / other[key]:.2f} times"
-
-
-def _step(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
-    *cells, ratio = _faster(work, ours, name, peer)
-    return (*cells, f"{ratio}; {ours['tokens']:,.0f} and {peer['tokens']:,.0f} tokens")
-
-
-def _same_step(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
-    """Adam makes much of the rounding in gradients that are nearly 0, so updates may differ by more."""
-    own, theirs = (torch.load(each["folder"] / "update.pt") for each in (ours, peer))
-    for key, allowed in (("gradient", 1e-4), ("update", 1e-2)):
-        if not (error := (own[key] - theirs[key]).norm() / theirs[key].norm()) < allowed:
-            raise SystemExit(f"{work}: our {key} differs from that of {name}, by {error:.1e} of its size.")
-    return _step(work, ours, name, peer)
-
-
-def _rate(work: str, unit: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
-    return work, f"{ours['rate']:,.0f} {unit}/s", f"{name}: {peer['rate']:,.0f}", f"{ours['rate'] / peer['rate']:.2f}x"
-
-
-def _prepared(work: str, ours: dict[str, Any], name: str, peer: dict[str, Any]) -> Line:
-    """Each of our runs has checked its ids against the tokenizer. This says how many documents the peer shares."""
-    own, theirs = (_documents(each["folder"] / "saved") for each in (ours, peer))
-    *cells, ratio = _faster(work, ours, name, peer)
-    return (*cells, f"{ratio}; {len(own & theirs) / len(theirs):.1%} of its documents are identical")
-
-
-def _documents(folder: Path) -> set[int]:
-    found = set()
-    for batch in datasets.load_from_disk(folder)["train"].with_format("numpy").iter(500):
-        for at, ids in enumerate(batch["input_ids"]):
-            edges = np.cumsum(batch["seq_lengths"][at])[:-1] if "seq_lengths" in batch else []
-            edges = np.flatnonzero(batch["position_ids"][at] == 0)[1:] if "position_ids" in batch else edges
-            found.update(hash(part.tobytes()) for part in np.split(ids, edges) if len(part) > 1)
-    return found
-
-
 def main() -> None:
     names = [name for name, member in vars(Bench).items() if callable(member) and not name.startswith("_")]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -411,17 +400,19 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5, help="each figure is the median of this many")
     parser.add_argument("--llama-factory", metavar="PYTHON", help="the Python of an environment that has LLaMA-Factory")
     parser.add_argument("--demo-data", type=Path, metavar="FOLDER", help="LLaMA-Factory's folder `data`")
+    parser.add_argument("--tokenizers", nargs="+", default=[], metavar="MODEL", help="names or folders, to compare")
     arguments = parser.parse_args()
     corpus.build(arguments.corpus)
-    for name in (SMOL, GPT2, T5):  # the timed processes work offline
+    for name in (SMOL, GPT2, T5, *arguments.tokenizers):  # the timed processes work offline
         AutoTokenizer.from_pretrained(name)
     print("| Work | tuning-data | Peer | Ratio |\n|---|---|---|---|")
     for name in arguments.names or names:
-        if name in ("pairs", "short_rows") and not arguments.demo_data:
-            print(f"| {name}: not run, as it needs --demo-data | | | |")
+        if name in NEEDS and not getattr(arguments, NEEDS[name]):
+            print(f"| {name}: not run, as it needs --{NEEDS[name].replace('_', '-')} | | | |")
             continue
         with tempfile.TemporaryDirectory() as scratch:
-            others = arguments.llama_factory, arguments.demo_data
+            tokenizers = [str(Path(own).absolute()) if Path(own).exists() else own for own in arguments.tokenizers]
+            others = arguments.llama_factory, arguments.demo_data, tokenizers
             bench = Bench(arguments.corpus.absolute(), Path(scratch), arguments.runs, *others)
             for line in getattr(bench, name)():
                 print(f"| {' | '.join(line)} |", flush=True)

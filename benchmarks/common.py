@@ -1,5 +1,7 @@
 """What our side and the peers' side measure alike."""
 
+import hashlib
+import json
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,6 +29,10 @@ def tiny_model(tokenizer: Any) -> Any:
 def arguments(kind: Any = trl.SFTConfig, **keys: Any) -> Any:
     on_cpu = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "dataloader_pin_memory": False}
     return kind("out", report_to=[], save_strategy="no", disable_tqdm=True, **on_cpu, **keys)
+
+
+def digest_of(rows: Iterable[list[int]]) -> str:
+    return hashlib.sha256(json.dumps(list(rows)).encode()).hexdigest()
 
 
 def real_tokens(batch: dict[str, Any], pad_token_id: int) -> int:

@@ -110,9 +110,9 @@ def varied_traces(texts: Iterable[str], rng: random.Random) -> Iterator[dict]:
 
     def tool() -> dict:
         kinds = rng.choices(["string", "integer", "boolean", "array"], [4, 2, 1, 1], k=rng.randint(1, 4))
-        properties = {name(): {"type": kind, "description": text(3, 10)} for kind in kinds}
+        properties = {name(): {"type": kind, "description": text(2, 6)} for kind in kinds}
         schema = {"type": "object", "properties": properties, "required": list(properties)[:1]}
-        return {"type": "function", "function": {"name": name(), "description": text(5, 25), "parameters": schema}}
+        return {"type": "function", "function": {"name": name(), "description": text(4, 14), "parameters": schema}}
 
     def call(function: dict) -> dict:
         values = {"string": text(1, 6), "integer": rng.randrange(1000), "boolean": True, "array": text(1, 4).split()}
@@ -122,14 +122,14 @@ def varied_traces(texts: Iterable[str], rng: random.Random) -> Iterator[dict]:
 
     while True:
         tools = [tool() for _ in range(rng.randint(1, 6))]
-        messages = [{"role": "system", "content": text(20, 80)}] * rng.randint(0, 1)
+        messages = [{"role": "system", "content": text(10, 40)}] * rng.randint(0, 1)
         for _ in range(rng.randint(1, 4)):
-            messages.append({"role": "user", "content": text(8, 40)})
+            messages.append({"role": "user", "content": text(5, 25)})
             for _ in range(rng.randint(0, 3)):
                 calls = [call(rng.choice(tools)["function"]) for _ in range(rng.choice([1, 1, 1, 2, 3]))]
                 messages.append({"role": "assistant", "content": rng.choice(["", text(5, 20)]), "tool_calls": calls})
-                messages += [{"role": "tool", "tool_call_id": each["id"], "content": text(10, 80)} for each in calls]
-            messages.append({"role": "assistant", "content": text(15, 80)})
+                messages += [{"role": "tool", "tool_call_id": each["id"], "content": text(5, 35)} for each in calls]
+            messages.append({"role": "assistant", "content": text(8, 40)})
         yield {"messages": messages, "tools": tools}
 
 

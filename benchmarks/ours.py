@@ -10,7 +10,15 @@ import numpy as np
 import torch
 from trl import SFTTrainer
 
-from benchmarks.common import arguments, loader_rate, synthetic_lengths, tiny_model, tokenizer_with, training_rate
+from benchmarks.common import (
+    arguments,
+    digest_of,
+    loader_rate,
+    synthetic_lengths,
+    tiny_model,
+    tokenizer_with,
+    training_rate,
+)
 from tuning_data import DataConfig, DataModule, DatasetConfig
 from tuning_data.collators import UL2Collator
 from tuning_data.indexed.megatron_export import DocumentTokenizer, write_pairs
@@ -55,6 +63,13 @@ def prepare(
             if served[number]["input_ids"] != expected["input_ids"] and not has_control_text:
                 raise SystemExit(f"Row {number + 1} differs from the tokenizer's own ids.")
     return result
+
+
+def prepare_whole(file: str, tokenizer: str, template: str) -> dict[str, Any]:
+    """No row is cut, so that all of them can be compared."""
+    keys = {"datasets": [file], "tokenized_path": "saved", "packing": False, "max_length": 2**30}
+    seconds, data = _timed(tokenizer_with(tokenizer, template), **keys)
+    return {"seconds": seconds, "ids": digest_of(data.train_dataset["input_ids"])}
 
 
 def decontaminate(file: str, tokenizer: str, stage: str, benchmarks: list[str]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """TRL, `datasets` and plain NumPy at the same work, each used as its manual suggests."""
 
+import json
 import time
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -9,7 +11,15 @@ import pyarrow as pa
 import torch
 from trl import SFTTrainer, pack_dataset
 
-from benchmarks.common import arguments, loader_rate, synthetic_lengths, tiny_model, tokenizer_with, training_rate
+from benchmarks.common import (
+    arguments,
+    digest_of,
+    loader_rate,
+    synthetic_lengths,
+    tiny_model,
+    tokenizer_with,
+    training_rate,
+)
 
 
 def _trainer(
@@ -27,6 +37,17 @@ def prepare(file: str, tokenizer: str, template: str | None = None) -> dict[str,
     model, started = tiny_model(own), time.perf_counter()
     datasets.DatasetDict(train=_trainer(file, own, model).train_dataset).save_to_disk("saved")
     return {"seconds": time.perf_counter() - started}
+
+
+def apply_template(file: str, tokenizer: str, template: str) -> dict[str, Any]:
+    """A plain loop. It gives ids alone, with no mask, and saves nothing."""
+    own, started, ids = tokenizer_with(tokenizer, template), time.perf_counter(), []
+    with Path(file).open() as rows:
+        for row in map(json.loads, rows):
+            for call in (call for message in row["messages"] for call in message.get("tool_calls", ())):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            ids.append(own.apply_chat_template(row["messages"], row["tools"])["input_ids"])
+    return {"seconds": time.perf_counter() - started, "ids": digest_of(ids)}
 
 
 def tokenize_text(file: str, tokenizer: str) -> dict[str, float]:

@@ -24,7 +24,7 @@ class DataError(TuningDataError, ValueError):
     >>> rows = [{"text": "A note."}, {"txet": "A tag."}]
     >>> DataModule({"datasets": [rows]}, tokenizer).prepare()
     Traceback (most recent call last):
-    tuning_data.errors.DataError: ...row 2: the columns ['txet'] do not make any known format...
+    tuning_data.errors.DataError: ...row 2: the columns ['txet'] do not match any known format...
     """
 
 

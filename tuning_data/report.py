@@ -174,7 +174,7 @@ class Report:
         else:
             fill = "" if self.pack_fill is None else f", {self.pack_fill:.2%} full"
             evaluation = f"; {sum(self.eval_rows.values()):,} for evaluation" if self.eval_rows else ""
-            lines.append(f"{self.train_rows:,} rows for training{fill}{evaluation}.")
+            lines.append(f"{self.train_rows:,} row{'s' * (self.train_rows != 1)} for training{fill}{evaluation}.")
         lines += filter(None, [self.saving()])
         phases: list[RenderableType] = [Text(), self._phase_table()] if self.phases else []
         return Group(table, *phases, *(Text(printable(line)) for line in lines))

@@ -46,6 +46,22 @@ def test_a_second_start_does_not_tokenize_again(make, smol, monkeypatch, name, s
     assert not list(Path("saved").rglob("cache-*"))
 
 
+def test_dpo_tokenizes_many_pairs_on_several_cores_and_only_once(make, smol, monkeypatch):
+    def start(name="DPO", own=None, **keys):
+        args = arguments(getattr(trl, f"{name}Config"), dataset_num_proc=own)
+        return make(PAIRS, stage=name.lower(), **{"num_workers": 2} | keys).trainer_kwargs(tiny_llama(smol), args)
+
+    def rows(**keys):
+        return trl.DPOTrainer(**start(**keys), ref_model=tiny_llama(smol)).train_dataset.to_list()
+
+    alone = rows(cache_dir="alone")
+    monkeypatch.setattr("tuning_data.adapters.settings._ROWS_WORTH_A_PROCESS", 4)
+    assert rows() == alone and len(files := set(Path("cache/text").rglob("cache-*_of_00002.arrow"))) == 4
+    assert rows() == alone and set(Path("cache/text").rglob("cache-*")) == files
+    others = start(own=3), start(num_workers=0), start("KTO")
+    assert [each["args"].dataset_num_proc for each in others] == [3, None, None]
+
+
 def test_another_template_or_row_is_tokenized_anew(make, smol):
     def first_row(rows=PAIRS, **keys):
         kwargs = make(rows, stage="dpo", **keys).trainer_kwargs(tiny_llama(smol), arguments(trl.DPOConfig))

@@ -102,7 +102,9 @@ def _print(inspection: Inspection) -> None:
     for finding in inspection.findings:
         console.print(Text(printable(f"Finding in {finding.dataset}: {finding.message}"), "yellow"))
     if not inspection.findings:
-        console.print("No findings.")
+        reports = inspection.report.datasets | inspection.report.eval_datasets
+        has_notes = any(own.notes for own in reports.values())
+        console.print("No findings." + " Do read the notes under the table." * has_notes)
 
 
 def _title(sample: Sample) -> str:

@@ -100,7 +100,7 @@ def megatron(
         counts = f"{written.documents[key]:,} documents, {written.tokens[key]:,} tokens"
         print(printable(f"Wrote {prefix}.bin and .idx: {counts}. Rows without text: {written.without_text[key]:,}."))
     for reason, count in written.report.slow_paths_of_note().items():
-        logger.warning("%s rows were %s.", f"{count:,}", reason)
+        logger.warning("%s of the rows were %s.", f"{count:,}", reason)
     if written.bad_rows.count:
         print(
             f"Skipped {written.bad_rows.count:,} bad lines. The first:",

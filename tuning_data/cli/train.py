@@ -91,6 +91,7 @@ def _save_and_evaluate(trainer: Any, run: Run) -> None:
         print_report(run.data.report)
     if trainer.args.push_to_hub:
         trainer.push_to_hub()
-    trainer.accelerator.print(f"Saved the model to {trainer.args.output_dir}.")
+    if trainer.args.should_save:
+        print(f"Saved the model to {trainer.args.output_dir}.")
     if figures:
         print_figures(figures)

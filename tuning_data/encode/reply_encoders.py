@@ -61,7 +61,7 @@ class ReplyEncoder(DatasetEncoder):
         if examples.flags & RowFlag.TYPED_CONTROL_TOKEN:
             raise BadRow(
                 "a message holds a token that opens or closes turns. This stage's trainer tokenizes for itself, so the "
-                "token would forge a turn. Remove it from the text, or set `control_tokens: keep`."
+                "token would act as a real one. Remove it from the text, or set `control_tokens: keep`."
             )
         return examples
 

@@ -26,7 +26,7 @@ class DenoisingTokens:
         if not len(self.sentinels) or tokenizer.eos_token_id is None:
             raise ConfigError(
                 f"Denoising needs an EOS token and sentinels such as {show(config.sentinel.replace('{}', '0'))}. Add "
-                "them to the tokenizer and resize the model's embeddings, or set `ul2.sentinel` to tokens that it has."
+                "them under `tokenizer.add_tokens`, or set `ul2.sentinel` to tokens that the tokenizer has."
             )
         self.never_masked = None if config.never_mask is None else self._id(config.never_mask, "never_mask")
         defaults = _MODE_PREFIXES[config.mode_prefix]

@@ -186,7 +186,7 @@ def _noisy_samples(
         if not pipeline.task.support.encoder_decoder:
             source, labels = source[labels == IGNORE], labels[labels != IGNORE]
         place, *more = origins.places(number) if origins else [ledger.place(number)]
-        place += f" and {len(more):,} more" if more else ""
+        place += f" (joined with {len(more):,} more)" if more else ""
         for side, ids, state in (("input", source, "context"), ("target", labels, "trained")):
             runs = _runs(pipeline.tokenizer, ids, np.full(len(ids), state))
             yield Sample(ledger.name, place, side, len(ids), len(ids) * (state == "trained"), runs)

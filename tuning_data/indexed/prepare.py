@@ -140,5 +140,5 @@ def _from_text_cache(pipeline: Pipeline, key: str, rows: Rows) -> Rows:
     try:
         return cached_text(pipeline.cache_dir, key, rows, ", ".join(str(entry.name) for entry in pipeline.leading))
     except CannotWrite as error:
-        logger.warning("%s Until then, the trainer tokenizes on every rank, at every start.", error)
+        logger.warning("%s Until it can be written, the trainer tokenizes on every rank, at every start.", error)
         return rows

@@ -13,6 +13,7 @@ from tuning_data.store.origins import Origins
 from tuning_data.store.ragged import Ragged, offsets_of
 from tuning_data.store.token_store import TokenStore
 
+_NOT_SELECTED = "not selected"
 _NOTES = {
     RowFlag.TYPED_CONTROL_TOKEN: "with a typed control token kept as text",
     RowFlag.ROW_PER_REPLY: "served as a row for each reply, since the template drops earlier reasoning",
@@ -68,7 +69,7 @@ class RowLedger:
         self.sequences_per_example = store.sequences_per_example
 
         self.times_drawn = 1.0  # each example, on average, by `num_samples` or `repeats`
-        self._reasons: list[str] = ["not selected"]
+        self._reasons: list[str] = [_NOT_SELECTED]
         self._fates = np.zeros(len(self.keys), np.uint8)
         for reason, rejected in rejections:
             self.note_loss(rejected[rejected < len(self.keys)], reason)
@@ -134,6 +135,10 @@ class RowLedger:
     def note_held_out(self, rows: np.ndarray) -> None:
         """For a stream, which passes over the rows that were set aside for evaluation before it began."""
         self._is_served[rows] = self._is_held_out[rows] = True
+
+    def losses(self) -> dict[str, int]:
+        """How many rows have been dropped so far, for each reason."""
+        return {reason: count for reason, count in self.report().dropped.items() if reason != _NOT_SELECTED}
 
     def report(self) -> DatasetReport:
         served = self._is_served

@@ -84,7 +84,7 @@ class Selector:
         else:
             held_rows = rows[self._split_sampler.numbers(groups[rows]) < self.threshold(groups)]
         if len(held_rows) in (0, len(rows)):
-            raise self._one_sided(groups[rows], holds_all=bool(len(held_rows)))
+            raise self._one_sided(ledger, groups[rows], holds_all=bool(len(held_rows)))
         is_held = np.isin(ledger.example_rows[examples], held_rows)
         return examples[~is_held], examples[is_held]
 
@@ -100,13 +100,15 @@ class Selector:
         count = int(size) if self.config.split_by == BY_PROMPT else np.searchsorted(np.cumsum(rows), size) + 1
         return float(numbers[count]) if count < len(numbers) else 1
 
-    def _one_sided(self, groups: np.ndarray, *, holds_all: bool) -> DataError:
+    def _one_sided(self, ledger: RowLedger, groups: np.ndarray, *, holds_all: bool) -> DataError:
         config, fault = self.config, "leaves none to train on. Lower it" if holds_all else "holds out none. Raise it"
         rows = f"{len(groups)} usable rows"
         if config.split_by != BY_ROW:
             rows += f" in {len(np.unique(groups))} groups by {config.split_by}"
             fault += ", or change `split_by` or `seed`"
-        return DataError(f"Dataset {config.name!r} has {rows}, and `eval_size: {config.eval_size:g}` {fault}.")
+        dropped = ", ".join(f"{count:,} as {reason!r}" for reason, count in ledger.losses().items())
+        others = f" Its other rows were dropped: {dropped}." if dropped else ""
+        return DataError(f"Dataset {config.name!r} has {rows}, and `eval_size: {config.eval_size:g}` {fault}.{others}")
 
     def evaluation_filter(self, share: float) -> KeyFilter:
         """`hold_out`, a row at a time."""

@@ -99,7 +99,9 @@ class BadRows:
         for entry in found.entries(BAD_ROWS_SHOWN - len(self.messages)):
             message = printable(f"{entry.place}: {entry.reason}")
             if not self.skips:
-                raise DataError(f"{message} To go on without such rows, set `on_bad_row: skip`.")
+                would_leave_none = 1 < count == len(encoded.row_lines)
+                remedy = "" if would_leave_none else " To go on without such rows, set `on_bad_row: skip`."
+                raise DataError(message + remedy)
             self.messages.append(message)
         self.count += count
         if self._file:

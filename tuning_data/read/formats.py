@@ -131,10 +131,10 @@ class RecordReader:
             return f"the row's {show(blank[0])} is blank. Fill it in, or remove the row."
         if not fitting:
             format_name = "any known format" if self._config.format == "auto" else f"format {self._config.format}"
-            return f"the columns {columns} do not make {format_name}. {remedy}"
+            return f"the columns {columns} do not match {format_name}. {remedy}"
         return (
             f"a row with the columns {columns} does not fit stage {self._stage}; it fits {', '.join(fitting)}. "
-            "Change `stage`, or add or map (`columns`) what is missing."
+            "Change `stage`, add the missing columns, or map your names with `columns`."
         )
 
     def document(self, found: Found, row: Record) -> Record:
@@ -220,7 +220,7 @@ class RecordReader:
         if messages := record.pop("messages", None):
             record = {"prompt": messages[:-1], "completion": messages[-1:]}
         if isinstance(record.get("completion"), list | None) and not _ends_with_reply(record.get("completion")):
-            raise BadRow("the conversation must end with the assistant's reply that `label` judges.")
+            raise BadRow("the conversation must end with the assistant's reply, which `label` marks as good or bad.")
         return self._context.added_to(record, found) | {"label": as_flag(found.use("label"), "`label`")}
 
     def prompt_only(self, found: Found, row: Record) -> Record:

@@ -240,6 +240,7 @@ class ChatEncoder:
             if len(self._reply_maps) >= _MAX_SHAPES:
                 self._forget_shapes()
             is_novel = self._has_new_turns(shape, prompt)
+            self.renderer.check_sooner()  # the skeleton, and then the row
             reply_map = self._finder.find(Skeleton(shape, chat.kwargs), prompt, by_reference=is_novel)
             self._reply_maps[shape, prompt] = reply_map
             (self.renderer.check_next if is_novel else self.renderer.check_sooner)()

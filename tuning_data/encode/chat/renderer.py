@@ -20,7 +20,7 @@ _RESERVED = frozenset(
     "sanitize_control_tokens conversations self".split()
 )
 _CHECK_EVERY = 512  # rows
-_CHECK_SHAPES_EVERY = 32
+_CHECK_SHAPES_EVERY = 64
 _usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 # Python and Rust give these different results on rare characters, which no probe could cover.
 _UNICODE_METHODS = re.compile(r"\.(is[a-z]+|title|casefold|swapcase|splitlines|r?find|r?index)\(")
@@ -103,7 +103,7 @@ class Renderer:
         self._until_check = 0
 
     def check_sooner(self) -> None:
-        """For a row of a new shape, in which a fault is likelier than in one more row of a known shape."""
+        """For a text of a new shape, in which a fault is likelier than in one more row of a known shape."""
         self._until_check -= _CHECK_EVERY // _CHECK_SHAPES_EVERY
 
     def render(self, chat: Chat, prompt: bool = False, *, is_plain: bool = False) -> tuple[str, str]:

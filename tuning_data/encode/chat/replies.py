@@ -88,7 +88,10 @@ class ReplyMap:
 
 
 def cannot_locate(what: str) -> BadRow:
-    return BadRow(f"cannot tell where {what} in the chat template's text. Fix the row, or set another `chat_template`.")
+    return BadRow(
+        f"cannot tell where {what} in the chat template's text, so the loss mask cannot be built. "
+        "Fix the row, or set another `chat_template`."
+    )
 
 
 class ReplyFinder:

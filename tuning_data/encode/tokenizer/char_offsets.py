@@ -59,7 +59,7 @@ class CharOffsets:
         owners = char_spans.owners
         positions = (char_spans.values + (bases[:-1] + surplus)[owners, None]).astype(edges.dtype)
         starts = np.searchsorted(edges, positions[:, 0], "right") - 1
-        stops = self._past_split_characters(np.searchsorted(edges, positions[:, 1], "left"), ids.values)
+        stops = self._past_last_character(np.searchsorted(edges, positions[:, 1], "left"), positions[:, 1], edges, ids)
         spans = np.stack([starts, stops], axis=1) - ids.offsets[owners, None]
         spans[char_spans.values[:, 0] == 0, 0] = 0
         return Ragged(spans.astype(np.int32), char_spans.offsets), is_certain
@@ -69,10 +69,11 @@ class CharOffsets:
         space = "Ġ" if self._is_byte_level else _SPACE_MARK
         return self._token_of(first_id).startswith(space) and not text.startswith((" ", _SPACE_MARK))
 
-    def _past_split_characters(self, stops: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    def _past_last_character(self, stops: np.ndarray, ends: np.ndarray, edges: np.ndarray, ids: Ragged) -> np.ndarray:
+        """A span also has the tokens that start within its last character."""
         moving = np.arange(len(stops))
-        while len(moving := moving[stops[moving] < len(ids)]):
-            moving = moving[self._starts_within[ids[stops[moving]]]]
+        while len(moving := moving[stops[moving] < len(ids.values)]):
+            moving = moving[(edges[stops[moving]] == ends[moving]) & self._starts_within[ids.values[stops[moving]]]]
             stops[moving] += 1
         return stops
 
