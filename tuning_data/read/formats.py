@@ -85,9 +85,16 @@ class RecordReader:
         self._context = ContextReader(config, self._messages, self._notes)
         self._media = MediaReader(media, config.media_dir, self._notes)
         self._has_processor = media.of_processor is not None
+        has_options = config.columns or config.format != "auto" or config.default_system or self._has_processor
+        self._takes_messages_as_they_are = self._kind is RecordReader.supervised and not has_options
 
     def record_of(self, row: Record) -> tuple[Record, list[Note]]:
         """The record of a row that has passed the handlers, and the notes on it. Raises `BadRow`."""
+        if len(row) == 1 and self._takes_messages_as_they_are and type(messages := row.get("messages")) is list:
+            # The commonest row has no columns to match, which would take as long as reading it.
+            self._messages.met_media, self._notes.found = False, []
+            if (messages := self._messages.read(messages, _CHAT)) and not self._messages.met_media:
+                return {"messages": messages}, self._notes.found
         nested = self._column_names.nested
         found, row = self._column_names.find(nested.added_to(row) if nested else row)
         has_more, self._messages.met_media, self._notes.found = len(row) > 1, False, []

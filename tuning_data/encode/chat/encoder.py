@@ -26,7 +26,7 @@ from tuning_data.store.block import RowFlag
 
 _MAX_SHAPES = 4096
 _NO_STENCIL = "rendered one by one, which is slower, since the chat template examines or changes their text"
-_content_of, _role_and_content = itemgetter("content"), itemgetter("role", "content")
+_content_of = itemgetter("content")
 
 
 class Rendered(msgspec.Struct, gc=False):
@@ -79,22 +79,25 @@ class ChatEncoder:
 
         It is for the commonest row: texts alone, which fit a stencil and leave nothing to report. Others give None.
         """
-        try:
-            roles, contents = zip(*map(_role_and_content, messages))
-            is_text = all(contents) and not any(map(str.isspace, contents))
-        except (KeyError, TypeError):
+        roles, contents, edges = [], [], [0]
+        for message in messages:
+            content: Any = message.get("content")
+            if len(message) != 2 or type(content) is not str or not content or content.isspace():
+                return None
+            roles.append(message["role"])
+            contents.append(content)
+            edges.append(edges[-1] + len(content))
+        if self._outliner.has_tag("".join(contents)):
             return None
-        if not is_text or sum(map(len, messages)) > 2 * len(messages) or self._outliner.has_tag("".join(contents)):
-            return None
-        stencil = self._stencils[roles] if roles in self._stencils else self._find_stencil(roles, messages)
-        if not (stencil and (text := stencil.fill(contents))):
+        stencil = self._stencils[shape] if (shape := tuple(roles)) in self._stencils else self._find_stencil(messages)
+        if not (stencil and (text := stencil.fill(tuple(contents)))):
             return None
         if self.renderer.is_check_due():
             self.renderer.check(text, self.quirks.chat(*messages), False)
-        edges = list(accumulate(map(len, contents), initial=0))
         return text, [edges[edge] + distance for edge, distance in stencil.all_replies]
 
-    def _find_stencil(self, roles: tuple[str, ...], messages: list[Message]) -> Stencil | None:
+    def _find_stencil(self, messages: list[Message]) -> Stencil | None:
+        roles = tuple(message["role"] for message in messages)
         reply_map = self._with_reply_map(messages, {}, False)[1]
         stencil, replies = reply_map.stencil, [index for index, role in enumerate(roles) if role == "assistant"]
         has_faults = reply_map.lost or reply_map.unclosed or reply_map.joined or self.renderer.has_disagreed

@@ -38,7 +38,7 @@ class CharOffsets:
         later_letters = "".join(letter for letter, byte in byte_of_letter().items() if byte in _LATER_BYTES)
         self._later_letter = re.compile(f"[{later_letters}]")
         # Tokens are measured when they are first met, since most of a large vocabulary never is.
-        self._lengths, self._starts_within = np.zeros(0, np.int32), np.zeros(0, bool)
+        self._lengths, self._starts_within = np.zeros(0, np.int16), np.zeros(0, bool)
         self._is_normalized = _normalization_test(reference)
         self._keeps_ascii = not self._is_normalized or self._is_normalized(_ASCII_PROBE)
 

@@ -23,7 +23,7 @@ Backend = Callable[[list[str]], Ragged]
 
 # The reference encodes this much in the time that a fast encoder takes to load.
 WORTH_LOADING_CHARS = 500_000
-_SAMPLE_TEXTS = 6
+_SAMPLE_TEXTS = 4
 _SAMPLE_CHARS = 500
 _PROBES = (
     "Hello, world! It's 2024; they'RE here, we'll see 1234567 and 3.14159.",
