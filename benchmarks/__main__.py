@@ -326,9 +326,8 @@ class Bench:
         ours, peer = self._medians(
             call("ours", "train_by_token_budget", **keys), call("peers", "train_by_length", **keys)
         )
-        yield lines.rate(
-            "An epoch with `batch_tokens: 8192`, under sdpa", "tokens", ours, "TRL, padded by length", peer
-        )
+        work = "An epoch with `batch_tokens: 8192`, under sdpa"
+        yield lines.rate(work, "tokens", ours, "TRL, padded by length", peer)
 
     def image_packs(self) -> Iterator[Line]:
         rng = random.Random(0)

@@ -157,6 +157,13 @@ def test_help_and_mistakes_import_no_torch():
     assert (result.returncode, result.stderr) == (1, "Error: data: Unknown key 'pakcing'. Did you mean 'packing'?\n")
 
 
+def test_prepare_imports_no_trainer(smol_folder):
+    words = "prepare", "recipes/data/support.jsonl", "--model", smol_folder, CACHE
+    result = python("-X", "importtime", "-m", "tuning_data", *words)
+    assert "32 rows for training" in result.stdout and "| tuning_data.preparation" in result.stderr
+    assert not re.search(r"\| +(datasets|peft|trl|transformers.modeling_utils)$", result.stderr, re.MULTILINE)
+
+
 @pytest.fixture
 def inspected(capsys, smol_folder):
     def inspected(*words):

@@ -81,7 +81,7 @@ class MessageReader:
         return self._roles.get(plain_name(fields.get("role"))) if says_something else None
 
     def _messages(self, raw: Any, what: str) -> list[Message]:
-        if not isinstance(raw, dict | Mapping):
+        if type(raw) is not dict and not isinstance(raw, Mapping):
             raise BadRow(f"{what} must have a role and content, but is {show(raw)}.")
         check_depth(raw)
         fields: dict[str, Any] = {}
@@ -137,10 +137,10 @@ class MessageReader:
             own["tool_calls"] = calls
         train = _take_train(fields, role, what) if fields else {}
         message = {"role": role, **(self._passed_on(fields, role) if fields else {}), **own, **train}
-        results = [result | train for result in content.results]
+        results = [result | train for result in content.results] if train else content.results
         if role == "assistant" and "content" not in own and (content.calls or content.thoughts):
             return [*results, Piece(message)]
-        return [*results, message] if "content" in own or has_calls(message) else results
+        return [*results, message] if "content" in own or has_calls(message) else list(results)
 
     def _content(self, fields: dict[str, Any], role: str, what: str) -> tuple[Content, Message]:
         """All that it holds, and the message's `content` if it has any."""
@@ -179,11 +179,15 @@ class MessageReader:
 
     def _passed_on(self, rest: dict[str, Any], role: str) -> dict[str, Any]:
         """The keys that are left for the template. All are noted, but for those that are sure to be read."""
-        tools = [key for key in TOOLS_IN_MESSAGE if has_definitions(rest.get(key))]
-        read = [CALLS_AS_TEXT] if role == "assistant" else ["name"] if role == "tool" else tools
-        passed_on = {key: rest.pop(key) for key in list(rest) if key not in _OWN_KEYS}
-        self._notes.passed_on(role, {key: value for key, value in passed_on.items() if key not in read})
-        self._notes.unread(role, rest)
+        passed_on = {}
+        for key, value in rest.items():
+            if key in _OWN_KEYS:
+                continue
+            passed_on[key] = value
+            if self._notes.is_worth_noting(key) and not _is_sure_to_be_read(role, key, value):
+                self._notes.passed_on(role, {key: value})
+        if len(passed_on) < len(rest):
+            self._notes.unread(role, {key: value for key, value in rest.items() if key in _OWN_KEYS})
         return passed_on
 
     def _finished(self, messages: list[Message]) -> list[Message]:
@@ -199,6 +203,12 @@ class MessageReader:
 
 def has_calls(message: Message) -> bool:
     return "tool_calls" in message or CALLS_AS_TEXT in message
+
+
+def _is_sure_to_be_read(role: str, key: str, value: Any) -> bool:
+    if role in ("assistant", "tool"):
+        return key == (CALLS_AS_TEXT if role == "assistant" else "name")
+    return key in TOOLS_IN_MESSAGE and has_definitions(value)
 
 
 def _is_calls_as_text(value: Any) -> bool:
@@ -217,9 +227,9 @@ def _take_reasoning(fields: dict[str, Any], what: str) -> str:
 
 
 def _take_train(fields: dict[str, Any], role: str, what: str) -> Message:
-    spelt = [key for key in TRAIN_KEYS if key in fields]
-    if not spelt:
+    if fields.keys().isdisjoint(TRAIN_KEYS):
         return {}
+    spelt = [key for key in TRAIN_KEYS if key in fields]
     key, value = spelt[0], fields[spelt[0]]
     try:
         train = as_flag(value, f"`{key}` of {what}")

@@ -11,6 +11,7 @@ from tuning_data.read.notes import CALL, FUNCTION, TOOL, Notes
 
 Tool = dict[str, Any]
 
+_MAPPINGS = dict, Mapping  # the first is far quicker to check
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _DECLARATIONS = "functionDeclarations", "function_declarations"
@@ -102,9 +103,9 @@ def read_calls(value: Any, what: str, notes: Notes) -> list[dict[str, Any]]:
 
 
 def _call(raw: Any, what: str, notes: Notes) -> dict[str, Any]:
-    call = filled(raw) if isinstance(raw, dict | Mapping) else {}
+    call = filled(raw) if isinstance(raw, _MAPPINGS) else {}
     inner = call.pop("function", None)
-    function = filled(inner) if inner and isinstance(inner, dict | Mapping) else call
+    function = filled(inner) if inner and isinstance(inner, _MAPPINGS) else call
     name, identity = function.pop("name", None), take(call, "call_id", "id", "toolUseId")
     if not isinstance(name, str):
         raise BadRow(f"a tool call of {what} needs a `name` and `arguments`, but is {show(raw)}.")
