@@ -225,6 +225,8 @@ ROWS = [
     {"segments": [{"text": "a b", "label": True}], "text": "t", "images": []},
     {"prompt": "a", "completion": "b", "chosen": "c", "rejected": "d", "label": True},
     {"input": {"messages": [user("q")]}, "preferred_output": [reply("a")], "non_preferred_output": [reply("b")]},
+    chat("q", "a"),
+    {"messages": [user("q"), reply("", tool_calls=[CALL]), {"role": "tool", "tool_call_id": "1", "content": "t"}]},
     {"question": "q", "answer": "a", "rejected_response": "b"},
     *SPELLINGS.values(),
 ]

@@ -1,8 +1,10 @@
-"""Which config is in force. Every change that is made to a recipe's `data` section is made here, in this order:
+"""Which config is in force. A recipe's `data` section is changed only here, in this order:
 
 1. `settle`: a registry's names become datasets, and `own_or_chatml` becomes one or the other.
 2. `for_model`: the model, once it is known, says whether it is an encoder-decoder. Until then the tokenizer does.
 3. `with_saved_folder`: a `tokenized_path` supplies the options that the recipe leaves to it.
+
+Later steps may make copies with other values for their own use, as a stream does to read its held-out rows.
 """
 
 from collections.abc import Iterator

@@ -27,7 +27,6 @@ from tuning_data.adapters.settings import BY_LENGTH, DECIDED_BY_RECIPE
 from tuning_data.adapters.stock_trainers import TRAINERS
 from tuning_data.adapters.trainer_kwargs import SFT_DEFAULT_LENGTH
 from tuning_data.encode.chat import template_watcher
-from tuning_data.encode.tokenizer.words import encodes_by_word
 
 ALLOWED = {
     "adapters/distributed.py": {"_shared_state"},
@@ -111,10 +110,6 @@ def test_losing_the_template_sandbox_is_slower_and_says_so(make, smol, monkeypat
     assert make(chats(3)).train_dataset["input_ids"] == [
         smol.apply_chat_template(row["messages"])["input_ids"] for row in chats(3)
     ]
-
-
-def test_a_tokenizers_kind_shows_in_the_repr_of_its_parts(t5, gpt2, llama2):
-    assert [encodes_by_word(each.backend_tokenizer) for each in (t5, gpt2, llama2)] == [True, False, False]
 
 
 def test_a_models_attention_is_read_and_set_where_transformers_keeps_it(llama2):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from tests.processes import log_of, train
 from tests.samples import numbered
-from tuning_data.cli.checkpoints import checkpoint_to_resume
+from tuning_data.adapters.checkpoints import checkpoint_to_resume
 
 ROWS = numbered(12)
 KEYS = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "resume_from_checkpoint": True}

@@ -157,11 +157,13 @@ def test_help_and_mistakes_import_no_torch():
     assert (result.returncode, result.stderr) == (1, "Error: data: Unknown key 'pakcing'. Did you mean 'packing'?\n")
 
 
-def test_prepare_imports_no_trainer(smol_folder):
-    words = "prepare", "recipes/data/support.jsonl", "--model", smol_folder, CACHE
+def test_prepare_imports_no_trainer_and_closes_a_modules_files(smol_folder):
+    Path("mine.py").write_text("LOG = open('log', 'w')\nLOG.write('kept')\ndef cycle(): pass\n")
+    words = "prepare", "recipes/data/support.jsonl", "--model", smol_folder, CACHE, "--import", "mine.py"
     result = python("-X", "importtime", "-m", "tuning_data", *words)
     assert "32 rows for training" in result.stdout and "| tuning_data.preparation" in result.stderr
     assert not re.search(r"\| +(datasets|peft|trl|transformers.modeling_utils)$", result.stderr, re.MULTILINE)
+    assert Path("log").read_text() == "kept"
 
 
 @pytest.fixture

@@ -99,7 +99,7 @@ def test_denoising_is_shown_as_input_and_target(make, t5, inspected, keys):
         ("input", 0),
         ("target", target["tokens"]),
     ]
-    assert source["place"].startswith("a.jsonl:1 and ") and len(others) == 4
+    assert source["place"].startswith("a.jsonl:1 (joined with ") and len(others) == 4
     assert result["report"]["train_rows"] == len(data.train_dataset)
 
 

@@ -121,7 +121,7 @@ def test_a_recipes_keys_that_the_command_cannot_honour_are_named(capsys):
     Path("r.json").write_text(json.dumps(recipe))
     write_jsonl("a.jsonl", [{"text": "a"}] * 2)
     assert command("megatron", "r.json", "--output-prefix", "o") == 0
-    assert "whatever these say: deduplicate" in capsys.readouterr().err
+    assert "are ignored: deduplicate" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

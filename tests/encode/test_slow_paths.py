@@ -12,6 +12,7 @@ from tests.samples import chat, chats, reply, saved, sentence, template, user, w
 from tuning_data import DatasetConfig, report
 from tuning_data.encode.chat.encoder import ChatEncoder
 from tuning_data.encode.chat.renderer import Renderer
+from tuning_data.encode.chat.spot_checks import SpotChecks
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.encode.tokenizer.texts import TextEncoder
 
@@ -82,6 +83,14 @@ def test_each_slow_path_is_counted_with_its_reason(make, smol, parts, body, text
     assert reason in " ".join(str(data.report).split())
 
 
+def test_a_source_and_a_marker_in_the_text_are_counted_too(make):
+    data = make(chats(3), chat_template=TURNS % "{{ '' if m.content.isdigit() }}", encoder_decoder=True)
+    assert [count for why, count in slow_paths(data).items() if "`isdigit`" in why] == [3]
+    source = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n{% endfor %}"
+    data = make([{"messages": [user("Ask the Assistant"), reply("a") | {"train": True}]}], chat_template=source)
+    assert [count for why, count in slow_paths(data).items() if "marks its turns" in why] == [1]
+
+
 def test_a_tokenizer_that_drops_white_space_is_named(make, t5):
     data = make([{"prompt": "a b", "completion": " c"}], t5, encoder_decoder=False)
     assert "leaves out white space" in "".join(slow_paths(data))
@@ -122,7 +131,7 @@ def test_a_token_that_strips_beside_one_of_white_space_is_encoded_exactly(smol):
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
 def test_varied_traces_seldom_need_the_reference_and_get_its_rows(smol, monkeypatch, name):
     rng, calls, reference = random.Random(0), [], Renderer.reference
-    rows = [trace(rng) for _ in range(200)]
+    rows = [trace(rng) for _ in range(300)]
 
     def rendered():
         encoder = ChatEncoder(ReferenceTokenizer(smol), template(name), DatasetConfig(path=[]))
@@ -132,14 +141,30 @@ def test_varied_traces_seldom_need_the_reference_and_get_its_rows(smol, monkeypa
 
     monkeypatch.setattr(Renderer, "reference", lambda *given: calls.append(1) or reference(*given))
     usual, usual_calls = list(rendered()), len(calls)
-    monkeypatch.setattr(ChatEncoder, "_has_new_turns", lambda *_: True)
+    monkeypatch.setattr(SpotChecks, "is_novel", lambda *_: True)
     assert list(rendered()) == usual
     assert usual_calls < 0.7 * (len(calls) - usual_calls)
 
 
+@pytest.mark.parametrize("flag", [{}, {"train": True}])
+def test_a_longer_conversation_is_checked_though_its_turns_are_known(make, smol, flag):
+    source = TURNS % "{{ 1e-7 if loop.index > 8 }}"  # which MiniJinja writes otherwise
+    rows = [{"messages": [user(str(n)), reply("a") | flag] * turns} for n, turns in enumerate((3, 5, 5))]
+    expected = [smol.apply_chat_template(row["messages"], chat_template=source)["input_ids"] for row in rows]
+    assert make(rows, chat_template=source).train_dataset["input_ids"] == expected
+
+
+@pytest.mark.parametrize("refused", ["m.role == 'system' and not loop.first", "m.content == 'note'"])
+def test_rows_that_only_the_reference_refuses_are_all_bad(make, refused):
+    source = TURNS % ("{{ m.name | tojson if " + refused + " }}")  # MiniJinja takes what is undefined for null
+    note = {"role": "system", "content": "note"}
+    rows = [chat("q", "a"), *({"messages": [user(str(n)), note, reply("a") | {"train": True}]} for n in range(9))]
+    assert make(rows, chat_template=source, on_bad_row="skip").report.datasets["rows"].dropped == {"bad row": 9}
+
+
 def test_a_fault_in_a_skeleton_of_known_turns_is_not_kept(make, smol, monkeypatch):
     rng, fast = random.Random(0), Renderer._fast
-    rows, keys = [trace(rng) for _ in range(150)], {"chat_template": template("qwen2_5")}
+    rows, keys = [trace(rng) for _ in range(300)], {"chat_template": template("qwen2_5")}
     expected = make(rows, **keys).train_dataset.to_list()
 
     def wrong_for_long_skeletons(self, chat, prompt):

@@ -184,7 +184,8 @@ def test_a_count_that_is_wrong_or_missing_is_not_used(of, monkeypatch, is_wrong)
 
     true_count = type(processor)._get_num_multimodal_tokens
     monkeypatch.setattr(type(processor), "_get_num_multimodal_tokens", is_wrong and count)
-    assert_own_ids(of(processor, rows), processor, rows)
+    assert_own_ids(data := of(processor, rows), processor, rows)
+    assert ("miscounts tokens" in str(data.report)) == bool(is_wrong and not is_wrong((300, 300)))  # no probe shows it
 
 
 class GoesByBrightness(transformers.LlavaProcessor):
@@ -192,7 +193,7 @@ class GoesByBrightness(transformers.LlavaProcessor):
         return self.image_token * (2 + int(image_inputs["pixel_values"][image_idx].mean() > 0))
 
 
-def test_a_processor_that_goes_by_content_is_run_on_every_row(of, caplog):
+def test_a_processor_that_goes_by_content_is_run_on_every_row(of):
     base = family("llava").processor
     processor = GoesByBrightness(base.image_processor, base.tokenizer, 8, chat_template=base.chat_template)
     for shade in ("white", "black"):
@@ -201,7 +202,7 @@ def test_a_processor_that_goes_by_content_is_run_on_every_row(of, caplog):
     data = of(processor, rows)
     for row, served in zip(rows, data.train_dataset, strict=True):
         assert_same_tensors(data.collator([served]), own_output(processor, row))
-    assert caplog.text.count("goes by more than sizes") == 1
+    assert "10 processed slowly, since GoesByBrightness goes by more than the sizes" in str(data.report)
 
 
 def test_a_file_that_changes_is_measured_again_and_never_served_stale(of):

@@ -493,7 +493,7 @@ def test_a_question_s_answer_reaches_the_reward_functions(make):
 def test_everyday_names_yield_to_a_telling_column(make, smol):
     row = {"text": "whole", "question": "q", "answer": "a", "accepted": True}
     assert trained(smol, make([row]).train_dataset[0]) == ["whole<|im_end|>"]
-    with pytest.raises(DataError, match="do not make format text"):
+    with pytest.raises(DataError, match="do not match format text"):
         make({"path": [{"question": "q", "answer": "a"}], "format": "text"}).prepare()
 
 

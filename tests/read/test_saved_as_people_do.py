@@ -128,7 +128,7 @@ def test_other_text_stays_text(make, smol, line, entry):
 def test_json_in_a_txt_file_whose_columns_we_do_not_know(make, caplog):
     rows = [{"problem": "long " * 20_000, "solution": "b"}]
     Path("a.txt").write_text(json.dumps(rows, indent=1))
-    with pytest.raises(DataError, match="'problem', 'solution'. do not make any known format"):
+    with pytest.raises(DataError, match="'problem', 'solution'. do not match any known format"):
         make("a.txt").prepare()
     assert "Reading a.txt as json" in caplog.text
     Path("a.txt").write_text(json.dumps(ALPACA[0] | {"output": "long " * 20_000}))

@@ -84,8 +84,9 @@ def digests_of(keys, tokenizers):
     results["report"] = data.report.to_dict()
     del results["report"]["shared_tokens"], results["report"]["sharing_needs"]  # an estimate, which may improve
     assert results["report"].pop("phases") == []
-    for own in results["report"]["datasets"].values():  # wording, and the cache's place, may change
+    for own in (*results["report"]["datasets"].values(), *results["report"]["eval_datasets"].values()):
         del own["slow_paths"]  # speed may improve
+    for own in results["report"]["datasets"].values():  # wording, and the cache's place, may change
         own["bad_rows"], own["rejected_file"] = [message.split(": ")[0] for message in own["bad_rows"]], None
     loader = data.train_dataloader(1 if "batch_tokens" in keys else 3)
     results["batches"] = [list(loader), list(loader)]

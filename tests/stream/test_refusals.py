@@ -86,7 +86,7 @@ def test_a_refusal_names_the_key(loader, edit, message):
 def test_a_refusal_names_the_file(loader, rows):
     state = loader().state_dict()
     write_jsonl("a/two.jsonl", rows)
-    with pytest.raises(ConfigError, match=r"files: the file a/two\.jsonl of dataset 'a' has changed\. Resume"):
+    with pytest.raises(ConfigError, match=r"files: the file a/two\.jsonl of dataset 'a' has changed\. Undo"):
         loader().load_state_dict(state)
 
 

@@ -253,6 +253,12 @@ def test_an_image_that_goes_after_preparing_is_named(vision):
         data.collator([data.train_dataset[0]])
 
 
+def test_a_command_names_the_extra_before_it_loads_the_processor(monkeypatch, capsys):
+    transformers.LlavaConfig().save_pretrained("model")
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert "the extra `images`" in command("prepare", write_jsonl("a.jsonl", [ROW]), "--model", "model")
+
+
 def test_without_pillow_the_extra_is_named(vision, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(ConfigError, match="the extra `images`"):

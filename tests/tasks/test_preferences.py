@@ -227,5 +227,5 @@ def test_the_sides_of_a_pair_may_be_json_cells(make):
 
 
 def test_a_label_needs_a_reply_to_judge(make):
-    with pytest.raises(DataError, match="must end with the assistant's reply that `label` judges"):
+    with pytest.raises(DataError, match="must end with the assistant's reply, which `label` marks"):
         make([chat("q", "a", "more?") | {"label": True}], stage="kto").prepare()

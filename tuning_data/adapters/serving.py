@@ -42,7 +42,7 @@ class Serving:
 
     @property
     def report(self) -> Report:
-        return report_so_far(self.pipeline, self._data)
+        return report_so_far(self.pipeline, self._data) if isinstance(self.train, Stream) else self._data.report
 
     @property
     def known_rows(self) -> list[Rows]:

@@ -46,11 +46,10 @@ def prepare(
 
         recipe = recipe_for(source, overrides, model, imports)
         from tuning_data.preparation import Preparation
-        from tuning_data.stream.prepare import report_so_far
 
     preparation = Preparation(recipe.data, *tokenizer_and_processor(recipe))
-    pipeline = preparation.pipeline(model_config(recipe))  # so that no `tokenized_path` is saved on a guess
-    print_report(report_so_far(pipeline, preparation.run()), as_json=as_json)
+    preparation.pipeline(model_config(recipe))  # so that no `tokenized_path` is saved on a guess
+    print_report(preparation.run().report, as_json=as_json)
 
 
 @app.command()
@@ -69,7 +68,8 @@ def inspect(
     from tuning_data.cli.loading import recipe_for
 
     recipe = recipe_for(source, overrides, model, imports)
-    from tuning_data.cli.inspect import show_inspection
+    with importing():
+        from tuning_data.cli.inspect import show_inspection
 
     if show_inspection(recipe, rows=rows, sample=sample, as_json=as_json, html=html).findings and strict:
         raise typer.Exit(1)

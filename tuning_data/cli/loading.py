@@ -1,5 +1,7 @@
 """From a command's arguments to a recipe and its tokenizer."""
 
+import atexit
+import gc
 import importlib
 import json
 import sys
@@ -84,6 +86,8 @@ def _local_adapter(name: str, revision: str | None) -> str:
 
 def import_modules(names: list[str] | None) -> list[ModuleType]:
     modules = []
+    if names:  # `importing` hides their objects from the collector, which is what closes their files at the end
+        atexit.register(gc.unfreeze)
     for name in names or ():
         is_file = name.endswith(".py")
         if is_file and not Path(name).is_file():
@@ -136,9 +140,12 @@ def tokenizer_and_processor(recipe: Recipe) -> tuple[Any, Any]:
     """With the recipe's `tokenizer` section applied."""
     import transformers
 
+    from tuning_data.media.images import pillow
     from tuning_data.vocabulary import add_tokens
 
-    has_media = takes_media(model_config(recipe))
+    has_media = takes_media(config := model_config(recipe))
+    if getattr(config, "vision_config", None) is not None:
+        pillow()  # or the processor fails to load, with a message that does not name the extra
     name, options = str(recipe.model["model_name_or_path"]), hub_options(recipe)
     if own := recipe.tokenizer.name_or_path or _adapter_with_tokenizer(recipe):
         name, options = own, options | {"revision": options["revision"] if own == name else None}

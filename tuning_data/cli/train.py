@@ -5,8 +5,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tuning_data.adapters.checkpoints import checkpoint_to_resume, has_finished, load_without_training
 from tuning_data.adapters.distributed import end_process_group
-from tuning_data.cli.checkpoints import checkpoint_to_resume, has_finished, load_without_training
 from tuning_data.cli.evaluate import (
     check_rows_kept,
     evaluate_in_place_of_training,

@@ -34,26 +34,26 @@ class Images(Medium):
 
     def load(self, reference: str, processor: Any, media_dir: str | None = None) -> Any:
         with _opened_image(reference, media_dir) as image:
-            return _pillow().ImageOps.exif_transpose(image).convert("RGB")  # as the processor's own loader does
+            return pillow().ImageOps.exif_transpose(image).convert("RGB")  # as the processor's own loader does
 
     def blank(self, size: tuple[int, int], processor: Any) -> Any:
-        return _pillow().Image.new("RGB", size, "silver")
+        return pillow().Image.new("RGB", size, "silver")
 
     def noise(self, rng: np.random.Generator, scale: int, processor: Any) -> Any:
         # It is wide, since processors that cut images into tiles then make fewer.
-        return _pillow().Image.fromarray(rng.integers(0, 256, (64 * scale, 256, 3), np.uint8))
+        return pillow().Image.fromarray(rng.integers(0, 256, (64 * scale, 256, 3), np.uint8))
 
     def arguments(self, loaded: list[list[Any]], processor: Any) -> dict[str, Any]:
         return {"images": loaded}
 
     def quick_arguments(self) -> dict[str, Any]:
-        nearest = _pillow().Image.Resampling.NEAREST
+        nearest = pillow().Image.Resampling.NEAREST
         return {"images_kwargs": {"resample": nearest, "do_rescale": False, "do_normalize": False}}
 
 
 @contextmanager
 def _opened_image(reference: str, media_dir: str | None) -> Iterator[Any]:
-    images = _pillow().Image
+    images = pillow().Image
     with opened(reference, "image", media_dir, SyntaxError) as file:
         try:
             if (image := images.open(file)).format == "EPS":
@@ -63,7 +63,7 @@ def _opened_image(reference: str, media_dir: str | None) -> Iterator[Any]:
             raise PastLimit(f"has over {2 * images.MAX_IMAGE_PIXELS:,} pixels. Scale it down") from None
 
 
-def _pillow() -> ModuleType:
+def pillow() -> ModuleType:
     try:
         import PIL.Image
         import PIL.ImageOps

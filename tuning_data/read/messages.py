@@ -17,7 +17,7 @@ from tuning_data.read.columns import as_flag, as_structure, as_text, plain_name,
 from tuning_data.read.json_files import check_depth
 from tuning_data.read.notes import CALL, PART, Notes
 from tuning_data.read.parts import TRAIN_KEYS, Content, kind_of, read_parts, result_content
-from tuning_data.read.pieces import Piece, joined
+from tuning_data.read.reply_parts import ReplyPart, joined
 from tuning_data.read.tools import has_definitions, read_calls
 
 Message = dict[str, Any]
@@ -139,7 +139,7 @@ class MessageReader:
         message = {"role": role, **(self._passed_on(fields, role) if fields else {}), **own, **train}
         results = [result | train for result in content.results] if train else content.results
         if role == "assistant" and "content" not in own and (content.calls or content.thoughts):
-            return [*results, Piece(message)]
+            return [*results, ReplyPart(message)]
         return [*results, message] if "content" in own or has_calls(message) else list(results)
 
     def _content(self, fields: dict[str, Any], role: str, what: str) -> tuple[Content, Message]:
@@ -191,7 +191,7 @@ class MessageReader:
         return passed_on
 
     def _finished(self, messages: list[Message]) -> list[Message]:
-        if Piece in map(type, messages):
+        if ReplyPart in map(type, messages):
             messages = joined(messages)
         for message in messages:
             if isinstance(content := message.get("content"), list):

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from tuning_data.config import DataConfig
 from tuning_data.errors import show
@@ -56,9 +55,9 @@ def prepare_stream(pipeline: Pipeline) -> Prepared[Stream]:
     return evaluation.with_train(Stream(buffers, task.has_noise, beginning, Version1.of_stream(pipeline, looks)))
 
 
-def report_so_far(pipeline: Pipeline, data: Prepared[Any]) -> Report:
-    """For a stream, with what the lanes of this process and its workers have read."""
-    counts = data.train.progress.counts() if isinstance(data.train, Stream) else {}
+def report_so_far(pipeline: Pipeline, data: Prepared[Stream]) -> Report:
+    """With what the lanes of this process and its workers have read."""
+    counts = data.train.progress.counts()
     if not counts:
         return data.report
     reports = {name: own.report for name, own in counts.items()}

@@ -4,6 +4,8 @@ from functools import cached_property
 from itertools import compress
 from typing import Any
 
+from msgspec.structs import replace
+
 from tuning_data.encode.dataset_encoder import DatasetEncoder
 from tuning_data.encode.examples import Examples
 from tuning_data.encode.pretokenized import token_ids
@@ -33,18 +35,18 @@ class SourceAndTargetEncoder(DatasetEncoder):
         if "input_ids" in record and "labels" in record:
             return self._pretokenized(record)
         if isinstance(record.get("prompt"), str):
-            pairs = [(record["prompt"], record["completion"])]
+            pairs = [(Text(record["prompt"], ()), record["completion"])]
         elif "prompt" in record or "messages" in record:
             pairs = self._exchanges(record)
         else:
             raise BadRow("an encoder-decoder model needs a prompt and a reply. For plain text, use stage ul2.")
         return Examples([text for source, target in pairs for text in self._sides(source, target)])
 
-    def _sides(self, source: str, target: str) -> tuple[Text, Text]:
+    def _sides(self, source: Text, target: str) -> tuple[Text, Text]:
         if self._texts.sides.is_needed:
-            return Text(source, (), side="source"), Text(target, side="target")
+            return replace(source, side="source"), Text(target, side="target")
         # Where the tokenizer ends no text, a target still needs its EOS, or the model would never stop.
-        return Text(source, (), opened=True, closed=bool(self._reference.frame[1])), self._closed(target)
+        return replace(source, opened=True, closed=bool(self._reference.frame[1])), self._closed(target)
 
     def _pretokenized(self, record: Record) -> Examples:
         ids = record["input_ids"]
@@ -56,7 +58,7 @@ class SourceAndTargetEncoder(DatasetEncoder):
         target = token_ids(labels, "labels", self._vocabulary_size).tolist()
         return Examples([Tokens(source, ()), Tokens(target, (0, len(target)))])
 
-    def _exchanges(self, record: Record) -> list[tuple[str, str]]:
+    def _exchanges(self, record: Record) -> list[tuple[Text, str]]:
         history = record.get("prompt", [])
         messages = history + record.get("completion", record.get("messages"))
         if "tools" in record or any(message.keys() & _OF_AGENTS for message in messages):
@@ -71,10 +73,11 @@ class SourceAndTargetEncoder(DatasetEncoder):
             if message["role"] == "assistant" and message.get("train", True) and at >= max(len(history), 1)
         ]
 
-        def source(stop: int) -> str:
+        def source(stop: int) -> Text:
             if not self._template:
-                return "\n".join(texts[:stop])
-            return self.chats.render_whole(messages[:stop], record, [], prompt=True).text
+                return Text("\n".join(texts[:stop]), ())
+            row = self.chats.render_whole(messages[:stop], record, [], prompt=True)
+            return Text(row.text, (), slow_paths=row.slow_paths)
 
         return [(source(at), texts[at]) for at in (replies[-1:] if self._config.train_on == "last" else replies)]
 
@@ -99,8 +102,7 @@ class SequenceToSequence(Task):
 
     @cached_property
     def _sides(self) -> SideEncoder:
-        reference = ReferenceTokenizer(self.tokenizer)
-        return SideEncoder(reference, reference.ids)
+        return SideEncoder(ReferenceTokenizer(self.tokenizer))
 
     def collator_options(self, pad_token_id: int) -> dict[str, Any]:
         return {"pad_token_id": pad_token_id, "encoder_decoder": True}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -13,10 +14,10 @@ from tuning_data.encode.chat.other_keys import OtherKeys
 from tuning_data.encode.chat.quirks import TemplateQuirks, say, without_reasoning
 from tuning_data.encode.chat.renderer import Chat, Renderer
 from tuning_data.encode.chat.replies import ReplyFinder, ReplyMap, cannot_locate
-from tuning_data.encode.chat.skeleton import Outliner, Skeleton, Slot
+from tuning_data.encode.chat.skeleton import Outliner, Placeholder, Skeleton
 from tuning_data.encode.chat.stencil import Span, Stencil
 from tuning_data.encode.chat.tool_results import ToolResults
-from tuning_data.encode.chat.turns import Turns
+from tuning_data.encode.chat.turns import TurnTags
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.errors import BadRow, show
 from tuning_data.media.processor import MediaProcessor
@@ -25,7 +26,8 @@ from tuning_data.read.shards import Record
 from tuning_data.store.block import RowFlag
 
 _MAX_SHAPES = 4096
-_NO_STENCIL = "rendered one by one, which is slower, since the chat template examines or changes their text"
+_NO_STENCIL = "rendered one by one, which is slower, since the chat template does more than copy their text"
+_HOLDS_MARKER = "rendered slowly, since their text holds a word by which the chat template marks its turns"
 _content_of = itemgetter("content")
 
 
@@ -55,18 +57,18 @@ class ChatEncoder:
         self.quirks = TemplateQuirks(self.renderer)
         if processor and processor.placeholders:
             self.quirks.learn_media(processor.placeholders, processor.parts_for(template))
-        self.turns = Turns(self.renderer, self.quirks, reference.added_tokens, reference.tokenizer.eos_token)
+        self.turns = TurnTags(self.renderer, self.quirks, reference.added_tokens, reference.tokenizer.eos_token)
         self._finder = ReplyFinder(self.renderer, self.quirks, self.turns, answers_only=config.reasoning == "context")
         self.other_keys = OtherKeys(self.renderer, self.quirks)
         self._results = ToolResults(self.renderer, self.quirks)
+        self._outliner_with = lru_cache(maxsize=64)(self._new_outliner)
         self._outliner = self._outliner_with(frozenset())
         self._reply_maps: dict[Hashable, ReplyMap] = {}
         self._stencils: dict[tuple[str, ...], Stencil | None] = {}  # for `render_plain`, by the messages' roles
-        self._checked_turns: set[Hashable] = set()
         self._reasoning = config.reasoning
 
     def start_shard(self) -> None:
-        self.renderer.check_next()
+        self.renderer.checks.check_next()
         if self.renderer.has_disagreed:  # the fast renderer may have made some of them
             self._forget_shapes()
 
@@ -92,7 +94,7 @@ class ChatEncoder:
         stencil = self._stencils[shape] if (shape := tuple(roles)) in self._stencils else self._find_stencil(messages)
         if not (stencil and (text := stencil.fill(tuple(contents)))):
             return None
-        if self.renderer.is_check_due():
+        if self.renderer.checks.is_due():
             self.renderer.check(text, self.quirks.chat(*messages), False)
         return text, [edges[edge] + distance for edge, distance in stencil.all_replies]
 
@@ -114,7 +116,9 @@ class ChatEncoder:
         chat, reply_map, flags = self._with_reply_map(messages, record, False)
         if reply_map.lost:
             in_history = [
-                slot.kind for slot in reply_map.lost if slot.message in trained and slot.message < len(messages) - 1
+                placeholder.kind
+                for placeholder in reply_map.lost
+                if placeholder.message in trained and placeholder.message < len(messages) - 1
             ]
             if in_history and (self.quirks.renders_calls or "tool call" not in in_history):
                 return [self._prefix([*messages, *following], index, record) for index in trained]
@@ -187,7 +191,7 @@ class ChatEncoder:
         if reply_map.stencil and not self.renderer.has_disagreed:
             contents = tuple(map(_content_of, chat.messages))
             if text := reply_map.stencil.fill(contents):
-                if self.renderer.is_check_due():
+                if self.renderer.checks.is_due():
                     self.renderer.check(text, chat.with_messages(self.quirks.adapt(chat.messages)), prompt)
                 edges = list(accumulate(map(len, contents), initial=0))
                 return Rendered(text, _trained_spans(reply_map.stencil.spans, edges, trained), (), flags, trained)
@@ -197,11 +201,13 @@ class ChatEncoder:
         is_ready = reply_map.is_plain and reply_map.is_as_wanted
         adapted = chat if is_ready else chat.with_messages(self.quirks.adapt(chat.messages))
         text, why_slow = self.renderer.render(adapted, prompt, is_plain=reply_map.is_plain or _is_text_alone(chat))
-        slow_paths = (f"rendered slowly, since {why_slow}",) if why_slow else (_NO_STENCIL,) * reply_map.is_plain
+        slow_paths: tuple[str, ...] = (
+            (f"rendered slowly, since {why_slow}",) if why_slow else (_NO_STENCIL,) * reply_map.is_plain
+        )
         edges = reply_map.edges(text)
         if edges is None:  # a message holds a marker that is no tag, such as the word "Assistant"
             reply_map = self._reply_map(self._outliner_with(reply_map.markers).shape(chat), chat, prompt)
-            edges = reply_map.edges(text := self.renderer.reference(adapted, prompt))
+            edges, slow_paths = reply_map.edges(text := self.renderer.reference(adapted, prompt)), (_HOLDS_MARKER,)
             if edges is None:
                 raise cannot_locate("each message of this row lies")
         spans = _trained_spans(reply_map.spans, edges, trained)
@@ -218,7 +224,11 @@ class ChatEncoder:
                 "Give both the same `train` flag, or join them."
             )
         # Some templates render calls, and expect the system prompt to describe the tools.
-        lost = [slot for slot in reply_map.lost if slot.kind != "tools" or not self.quirks.renders_calls]
+        lost = [
+            placeholder
+            for placeholder in reply_map.lost
+            if placeholder.kind != "tools" or not self.quirks.renders_calls
+        ]
         _refuse_losses(lost, chat, trained)
         flags = RowFlag.TOOLS_NOT_SHOWN if len(lost) < len(reply_map.lost) else 0
         return flags | (0 if reply_map.unclosed.isdisjoint(trained) else RowFlag.NO_END_TOKEN)
@@ -242,27 +252,25 @@ class ChatEncoder:
         if reply_map is None:
             if len(self._reply_maps) >= _MAX_SHAPES:
                 self._forget_shapes()
-            is_novel = self._has_new_turns(shape, prompt)
-            self.renderer.check_sooner()  # the skeleton, and then the row
-            reply_map = self._finder.find(Skeleton(shape, chat.kwargs), prompt, by_reference=is_novel)
-            self._reply_maps[shape, prompt] = reply_map
-            (self.renderer.check_next if is_novel else self.renderer.check_sooner)()
+            reply_map = self._reply_maps[shape, prompt] = self._new_reply_map(shape, chat, prompt)
         return reply_map
 
-    def _has_new_turns(self, shape: tuple[Any, ...], prompt: bool) -> bool:
-        """Whether some three messages in a row are of shapes that have not been seen together.
+    def _new_reply_map(self, shape: tuple[Any, ...], chat: Chat, prompt: bool) -> ReplyMap:
+        checks, skeleton, marked = self.renderer.checks, Skeleton(shape, chat.kwargs), (*shape, prompt)
+        if skeleton.is_plain or checks.is_novel(marked):
+            reply_map = self._finder.find(skeleton, prompt, by_reference=True)
+            checks.note_checked(marked)
+            checks.check_next()
+            return reply_map
+        checks.check_sooner()  # the skeleton, and then the row
+        reply_map = self._finder.find(skeleton, prompt, by_reference=False)
+        if any(each.kind in ("content", "tool call") for each in reply_map.lost):  # no row is refused unchecked
+            checks.check_next()
+            self._finder.find(skeleton, prompt, by_reference=False)
+        checks.check_sooner()
+        return reply_map
 
-        Hardly two agent traces have one shape, and the reference would take longer over each than all other steps do.
-        """
-        turns = set(zip(shape, shape[1:], (*shape[2:], prompt)))
-        if turns <= self._checked_turns:
-            return False
-        if len(self._checked_turns) >= _MAX_SHAPES:
-            self._checked_turns.clear()
-        self._checked_turns |= turns
-        return True
-
-    def _outliner_with(self, markers: frozenset[str]) -> Outliner:
+    def _new_outliner(self, markers: frozenset[str]) -> Outliner:
         return Outliner(self.turns.tags | markers, self.turns.control, self.other_keys)
 
     def _check_words(self, content: str, rendered: str, index: int) -> None:
@@ -300,20 +308,20 @@ def _is_text_alone(chat: Chat) -> bool:
     return not chat.tools and all(message.keys() <= {"role", "content", "train"} for message in chat.messages)
 
 
-def _refuse_losses(lost: list[Slot], chat: Chat, trained: list[int]) -> None:
-    for slot in sorted(lost, key=lambda slot: (slot.kind != "tool call", slot.message < 0)):
-        message = chat.messages[slot.message]
+def _refuse_losses(lost: list[Placeholder], chat: Chat, trained: list[int]) -> None:
+    for placeholder in sorted(lost, key=lambda placeholder: (placeholder.kind != "tool call", placeholder.message < 0)):
+        message = chat.messages[placeholder.message]
         remedy = "Set a `chat_template` that renders it"
-        if slot.kind == "tools":
+        if placeholder.kind == "tools":
             what = "the row's `tools`"
-        elif slot.kind == "tool call":
+        elif placeholder.kind == "tool call":
             calls = [call["function"]["name"] for call in message.get("tool_calls", ())] or [message[CALLS_AS_TEXT]]
             names = ", ".join(map(show, calls))
-            what = f"a tool call ({names}) of message {slot.message + 1}"
-        elif slot.message not in trained and (slot.kind == "reasoning" or has_calls(message)):
+            what = f"a tool call ({names}) of message {placeholder.message + 1}"
+        elif placeholder.message not in trained and (placeholder.kind == "reasoning" or has_calls(message)):
             continue  # history is served this way too
-        elif slot.kind == "reasoning":
-            what, remedy = f"the reasoning of message {slot.message + 1}", f"{remedy}, or `reasoning: drop`"
+        elif placeholder.kind == "reasoning":
+            what, remedy = f"the reasoning of message {placeholder.message + 1}", f"{remedy}, or `reasoning: drop`"
         else:
-            what = f"the content of message {slot.message + 1} ({message['role']})"
+            what = f"the content of message {placeholder.message + 1} ({message['role']})"
         raise BadRow(f"the chat template leaves out {what}. {remedy}.")

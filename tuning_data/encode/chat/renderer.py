@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import minijinja
 import msgspec
 
+from tuning_data.encode.chat.spot_checks import SpotChecks
 from tuning_data.errors import BadRow, ConfigError, FastPathLost, show
 from tuning_data.read.messages import Message
 
@@ -19,8 +20,6 @@ _RESERVED = frozenset(
     "truncation max_length return_tensors return_dict return_assistant_tokens_mask tokenizer_kwargs "
     "sanitize_control_tokens conversations self".split()
 )
-_CHECK_EVERY = 512  # rows
-_CHECK_SHAPES_EVERY = 64
 _usual_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 # Python and Rust give these different results on rare characters, which no probe could cover.
 _UNICODE_METHODS = re.compile(r"\.(is[a-z]+|title|casefold|swapcase|splitlines|r?find|r?index)\(")
@@ -61,7 +60,7 @@ class Renderer:
         self.kwargs = kwargs
         self.constants = {"documents": None, **tokenizer.special_tokens_map}
         self._why_slow = dict.fromkeys(("plain", "tools"), _INEXACT)  # empty where MiniJinja is in use
-        self._until_check = 0
+        self.checks = SpotChecks()
         self.has_disagreed = False
 
     def reference(self, chat: Chat, prompt: bool = False) -> str:
@@ -99,13 +98,6 @@ class Renderer:
                 cause = _INEXACT
             self._why_slow[kind] = cause
 
-    def check_next(self) -> None:
-        self._until_check = 0
-
-    def check_sooner(self) -> None:
-        """For a text of a new shape, in which a fault is likelier than in one more row of a known shape."""
-        self._until_check -= _CHECK_EVERY // _CHECK_SHAPES_EVERY
-
     def render(self, chat: Chat, prompt: bool = False, *, is_plain: bool = False) -> tuple[str, str]:
         """The text, and why the reference had to render it, if so. `is_plain` promises text alone, with no tools."""
         if cause := self._why_slow["plain" if is_plain else "tools"]:
@@ -114,18 +106,13 @@ class Renderer:
         # Python strips these four separators as white space, and Rust does not.
         if not text or "\x1c" in text or "\x1d" in text or "\x1e" in text or "\x1f" in text:
             return self.reference(chat, prompt), _FAILS
-        if self.is_check_due():
+        if self.checks.is_due():
             self.check(text, chat, prompt)
         return text, ""
 
-    def is_check_due(self) -> bool:
-        """To be asked for each text that the reference did not render."""
-        self._until_check -= 1
-        return self._until_check < 0
-
     def check(self, text: str, chat: Chat, prompt: bool) -> None:
-        self._until_check = _CHECK_EVERY
-        if text != self.reference(chat, prompt):
+        """A row that only the reference refuses is a disagreement too."""
+        if text != self.attempt(chat, prompt):
             self._why_slow = dict.fromkeys(self._why_slow, _INEXACT)
             self.has_disagreed = True
             raise FastPathLost

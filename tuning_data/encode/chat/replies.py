@@ -15,10 +15,10 @@ from typing import NamedTuple, TypeVar
 
 from tuning_data.encode.chat.quirks import AWKWARD_TEXT, REASONING_FIELDS, TemplateQuirks, past_reasoning, say
 from tuning_data.encode.chat.renderer import Chat, Renderer
-from tuning_data.encode.chat.skeleton import PLACEHOLDER, Skeleton, Slot
+from tuning_data.encode.chat.skeleton import PLACEHOLDER, Placeholder, Skeleton
 from tuning_data.encode.chat.stencil import Span, Stencil
 from tuning_data.encode.chat.template_watcher import TemplateWatcher
-from tuning_data.encode.chat.turns import Turns, any_of
+from tuning_data.encode.chat.turns import TurnTags, any_of
 from tuning_data.errors import BadRow
 from tuning_data.read.messages import Message
 
@@ -50,9 +50,9 @@ class _Closing(NamedTuple):
 class _SkeletonText:
     """A rendered skeleton. Gap `n` is the template's own text before the n-th placeholder that is `found` in it."""
 
-    def __init__(self, text: str, slots: dict[str, Slot]) -> None:
+    def __init__(self, text: str, placeholders: dict[str, Placeholder]) -> None:
         self.text = text
-        self.found = [match for match in PLACEHOLDER.finditer(text) if match[0] in slots]
+        self.found = [match for match in PLACEHOLDER.finditer(text) if match[0] in placeholders]
         edges = [0, *(edge for match in self.found for edge in match.span()), len(text)]
         self.gaps = list(zip(edges[::2], edges[1::2]))
 
@@ -72,7 +72,7 @@ class ReplyMap:
     sequence: list[str]  # the markers, in the order of the text
     spans: dict[int, list[Span]]  # by message
     typed: list[int]  # the edges at which typed control tokens start
-    lost: list[Slot]  # the placeholders that the template left out
+    lost: list[Placeholder]  # the placeholders that the template left out
     is_plain: bool  # only messages of text without tags, and no tools
     is_as_wanted: bool  # the template takes the messages as they are
     own_length: int  # of the text, less its placeholders
@@ -97,7 +97,7 @@ def cannot_locate(what: str) -> BadRow:
 class ReplyFinder:
     """Renders a skeleton, and works out its `ReplyMap`."""
 
-    def __init__(self, renderer: Renderer, quirks: TemplateQuirks, turns: Turns, *, answers_only: bool) -> None:
+    def __init__(self, renderer: Renderer, quirks: TemplateQuirks, turns: TurnTags, *, answers_only: bool) -> None:
         """With `answers_only`, a reply starts after its reasoning."""
         self._renderer = renderer
         self._quirks = quirks
@@ -140,8 +140,16 @@ class ReplyFinder:
             pattern=pattern,
             sequence=pieces[1::2],
             spans=_by_message((each, Span(*relative(each.start), *relative(each.end))) for each in replies),
-            typed=[bisect_right(edges, match.end()) - 1 for match in found if skeleton.slots[match[0]].before_control],
-            lost=[slot for name, slot in skeleton.slots.items() if name not in shown and slot.is_needed],
+            typed=[
+                bisect_right(edges, match.end()) - 1
+                for match in found
+                if skeleton.placeholders[match[0]].before_control
+            ],
+            lost=[
+                placeholder
+                for name, placeholder in skeleton.placeholders.items()
+                if name not in shown and placeholder.is_needed
+            ],
             is_plain=skeleton.is_plain,
             is_as_wanted=chat.messages == skeleton.chat.messages,
             own_length=len(text) - sum(len(match[0]) for match in found),
@@ -154,7 +162,7 @@ class ReplyFinder:
     def _rendered(self, chat: Chat, skeleton: Skeleton, prompt: bool, by_reference: bool) -> tuple[Chat, _SkeletonText]:
         chat = chat.with_messages(self._quirks.adapt(chat.messages))
         text = self._renderer.reference(chat, prompt) if by_reference else self._renderer.render(chat, prompt)[0]
-        return chat, _SkeletonText(text, skeleton.slots)
+        return chat, _SkeletonText(text, skeleton.placeholders)
 
     def _stencil(
         self,
@@ -166,7 +174,7 @@ class ReplyFinder:
         replies: list[_Reply],
     ) -> Stencil | None:
         """If the template copies each message once, in order, apart from the next and whatever it holds."""
-        placeholders, holes = tuple(skeleton.slots), [match.span() for match in found]
+        placeholders, holes = tuple(skeleton.placeholders), [match.span() for match in found]
         # Messages that touch could spell a control token between them.
         if tuple(match[0] for match in found) != placeholders or any(a[1] == b[0] for a, b in pairwise(holes)):
             return None
@@ -185,22 +193,22 @@ class ReplyFinder:
     def _replies(self, skeleton: Skeleton, chat: Chat, rendered: _SkeletonText) -> Iterator[_Reply]:
         """In the order of the text. A template may put a call's result within a reply, which then has two."""
         found = rendered.found
-        slots = [skeleton.slots[match[0]] for match in found]
+        placeholders = [skeleton.placeholders[match[0]] for match in found]
         firsts = sorted({match[0]: at for at, match in reversed(list(enumerate(found)))}.values())
-        runs = [(index, list(run)) for index, run in groupby(firsts, lambda at: slots[at].message) if index >= 0]
+        runs = [(index, list(run)) for index, run in groupby(firsts, lambda at: placeholders[at].message) if index >= 0]
         owners = [index for index, _ in runs]
         previous_end = 0
         unfinished: tuple[list[int], int] | None = None
         for number, (index, run) in enumerate(runs):
             is_reply = chat.messages[index]["role"] == "assistant"
-            is_asked_for = skeleton.chat.messages[index].get("train") and slots[run[0]].kind != "filler"
+            is_asked_for = skeleton.chat.messages[index].get("train") and placeholders[run[0]].kind != "filler"
             if not (is_reply or is_asked_for):
                 continue
             start = found[run[0]].start()
             if is_reply and index not in owners[:number] and not unfinished:
                 start = self._start(chat, index, rendered, run[0])
                 if self._answers_only:
-                    answer = next((at for at in run if slots[at].kind != "reasoning"), None)
+                    answer = next((at for at in run if placeholders[at].kind != "reasoning"), None)
                     if answer is None:
                         continue
                     start = max(start, self._answer_start(chat, index, rendered, answer, start))

@@ -26,7 +26,7 @@ _STRUCTURE = {"role", "content", "reasoning_content", "tool_calls", "tool_call_i
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-class Slot(msgspec.Struct, frozen=True, gc=False):
+class Placeholder(msgspec.Struct, frozen=True, gc=False):
     """What a placeholder stands for. `message` is -1 for the tools."""
 
     message: int
@@ -126,7 +126,7 @@ class Outliner:
 
 
 class Skeleton:
-    """A conversation of one shape, made of placeholders. `slots` says what each of them stands for.
+    """A conversation of one shape, made of placeholders. `placeholders` says what each of them stands for.
 
     A blank message has no placeholder, so nothing would part it from the replies around it. `filled` is then the
     conversation with a placeholder in each such message. It shows what a reply's text is, and `chat` where that lies.
@@ -135,7 +135,7 @@ class Skeleton:
     def __init__(self, shape: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         tools, _, *shapes = shape
         self.is_plain = not tools and all(isinstance(each, str) for each in shapes)
-        self.slots: dict[str, Slot] = {}
+        self.placeholders: dict[str, Placeholder] = {}
         self._calls_made = 0
         self._unanswered: list[str] = []
         messages = [self._message(index, message) for index, message in enumerate(shapes)]
@@ -199,6 +199,6 @@ class Skeleton:
         return outline and _MARKS.sub(lambda mark: self._placeholder(message, kind, mark[0] != _TEXT), outline)
 
     def _placeholder(self, message: int, kind: str, before_control: bool) -> str:
-        name = f"Zq{len(self.slots)}qZ"
-        self.slots[name] = Slot(message, kind, before_control)
+        name = f"Zq{len(self.placeholders)}qZ"
+        self.placeholders[name] = Placeholder(message, kind, before_control)
         return name

@@ -14,7 +14,7 @@ def any_of(words: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(words, key=lambda word: (-len(word), word)))) or "(?!)"
 
 
-class Turns:
+class TurnTags:
     """The tags with which one template opens and closes turns.
 
     `closers` are what ends an earlier reply, and the last. `turn_tags` open or close turns.

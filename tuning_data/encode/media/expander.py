@@ -1,6 +1,5 @@
 """Changes rendered rows to the processor's own text."""
 
-import logging
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +13,6 @@ from tuning_data.errors import BadRow, FastPathLost
 from tuning_data.media import AUDIO, MEDIA, Medium
 from tuning_data.media.processor import MediaProcessor
 from tuning_data.read.shards import Record
-
-logger = logging.getLogger(__name__)
 
 _FIRST_CHECKS, _CHECK_EVERY = 4, 256  # rows
 _MAX_THREADS = 8
@@ -53,6 +50,7 @@ class MediaExpander:
         if not shown:
             return {}
         replacements = self._replacements(row.text, shown)
+        row.slow_paths += self._slow_paths
         before: dict[str, list[int]] = {column: [] for column in shown}
         for start, each in zip(
             apply(replacements, starts_of(replacements, row.text) or [], row), replacements, strict=True
@@ -64,6 +62,13 @@ class MediaExpander:
             # A row is cut only after a reply or within the first, so this count tells whether it stays.
             before[each.medium.column].append(sum(stop <= start for stop in row.spans[1::2]))
         return shown | {"replies_before": before}
+
+    @property
+    def _slow_paths(self) -> tuple[str, ...]:
+        name = self._processor.name
+        if self._known is None:
+            return (f"processed slowly, since {name} goes by more than the sizes of media, and is run on every row",)
+        return (f"processed slowly, since {name} miscounts tokens, and is run for each size",) * self._known.miscounts
 
     def _shown(self, row: Rendered, record: Record) -> Record:
         shown = {}
@@ -91,9 +96,6 @@ class MediaExpander:
             self._known.add(sizes, found)
         is_check_due = self._rows < _FIRST_CHECKS or self._rows % _CHECK_EVERY == 0
         if (is_check_due or not found) and found != self._replacer.for_media(text, self._processor.load(shown)):
-            logger.warning(
-                "%s goes by more than sizes, so it is run on every row, which is slower.", self._processor.name
-            )
             self._known = None
             raise FastPathLost
         self._rows += 1

@@ -5,7 +5,6 @@ the count fixed, only the shape of the tokens' grid can vary, and that follows t
 whose ratio lies between two that gave one replacement gives it too.
 """
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,8 +14,6 @@ from tuning_data.encode.media.replacements import Replacement, Replacer, Sizes
 from tuning_data.errors import FastPathLost
 from tuning_data.media import IMAGES
 from tuning_data.media.processor import MediaProcessor
-
-logger = logging.getLogger(__name__)
 
 _MAX_SIZES = 20_000
 _WORTH_COUNTING = 16  # sizes
@@ -41,6 +38,7 @@ class KnownSizes:
         # By the number of images in the row, an image's place among them, and its count of tokens.
         self._by_count: dict[tuple[int, int, int], dict[Replacement, _Ratios]] = {}
         self._trusts_counts: bool | None = None  # until it is worth finding out
+        self.miscounts = False
 
     def get(self, sizes: Sizes) -> list[Replacement] | None:
         if known := self._by_sizes.get(sizes):
@@ -56,10 +54,7 @@ class KnownSizes:
             self._trusts_counts = IMAGES in self._processor.placeholders and all(map(self._counts_right, _PROBES))
         for (key, ratio), each in zip(self._keys(sizes), replacements):
             if not self._has_count(each, key[-1]):
-                logger.warning(
-                    "%s miscounts tokens, so it is run for each size, which is slower.", self._processor.name
-                )
-                self._trusts_counts = False
+                self._trusts_counts, self.miscounts = False, True
                 raise FastPathLost
             ratios = self._by_count.setdefault(key, {}).setdefault(each, _Ratios(ratio, ratio))
             ratios.lowest, ratios.highest = min(ratios.lowest, ratio), max(ratios.highest, ratio)

@@ -1,6 +1,10 @@
-"""A byte-level vocabulary writes each byte as one printable letter, such as "Ġ" for a space."""
+"""How vocabularies write a byte: a byte-level one as a letter, such as "Ġ" for a space, and others as "<0x20>"."""
+
+import re
 
 from tokenizers.pre_tokenizers import ByteLevel
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def byte_of_letter() -> dict[str, int]:

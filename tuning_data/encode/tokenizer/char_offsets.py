@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tuning_data.encode.tokenizer.byte_letters import byte_of_letter
+from tuning_data.encode.tokenizer.byte_letters import BYTE_TOKEN, byte_of_letter
 from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.store.ragged import Ragged, offsets_of
 
 _SPACE_MARK = "▁"
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ASCII_PROBE = "".join(map(chr, range(128))) + "  two  spaces\r\n\n ``quotes'' "
 _LATER_BYTES = range(0x80, 0xC0)  # of a character in UTF-8
 _UNMEASURED = -1
@@ -96,7 +95,7 @@ class CharOffsets:
         if self._is_byte_level:
             later = self._later_letter.findall(token)
             return len(token) - len(later), token[0] in later
-        if byte := _BYTE_TOKEN.fullmatch(token):
+        if byte := BYTE_TOKEN.fullmatch(token):
             return (0, True) if int(byte[1], 16) in _LATER_BYTES else (1, False)
         return len(token), False
 

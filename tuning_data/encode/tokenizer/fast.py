@@ -103,10 +103,15 @@ class CheckedEncoder:
     """The first of `loaders` that agrees with the reference on awkward text, and on a sample of every call."""
 
     def __init__(
-        self, loaders: Mapping[str, Callable[[], Backend]], reference: Backend, special_texts: Sequence[str]
+        self,
+        loaders: Mapping[str, Callable[[], Backend]],
+        reference: Backend,
+        special_texts: Sequence[str],
+        probes: Sequence[str] = (),
     ) -> None:
         self._loaders, self._reference = loaders, reference
-        self._special_texts = [*special_texts[:8], *special_texts[-4:]]
+        tokens = *special_texts[:8], *special_texts[-4:]
+        self._probes = [*_PROBES, *probes, *(f"{token}a{token} b {token}\n{token}{token} " for token in tokens)]
         self._longest_special = max(map(len, special_texts), default=0)
         self._chars_seen = 0
         self.why_lost = ""  # once it is known that there is no fast encoder
@@ -151,7 +156,6 @@ class CheckedEncoder:
 
     @cached_property
     def _backend(self) -> Backend | None:
-        probes = [*_PROBES, *(f"{token}a{token} b {token}\n{token}{token} " for token in self._special_texts)]
         faults = []
         for name, load in self._loaders.items():
             try:
@@ -161,7 +165,7 @@ class CheckedEncoder:
             except BaseException as error:  # a Rust panic is no `Exception`
                 faults.append(f"{name} says {show(str(error))}")
                 continue
-            if not _encode_what_it_can(backend, probes[:1])[1].any() and self._agrees(backend, probes):
+            if not _encode_what_it_can(backend, self._probes[:1])[1].any() and self._agrees(backend, self._probes):
                 return backend
             faults.append(f"{name} gives other ids")
         self.why_lost = f"no fast encoder takes this tokenizer ({'; '.join(faults) or 'it is written in Python'})"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tuning_data.encode.tokenizer.fast import Backend, CheckedEncoder, Refused, from_gigatoken
-from tuning_data.encode.tokenizer.texts import Text, Tokens, fast_ids, whole_or_nothing
+from tuning_data.encode.tokenizer.texts import Text, Tokens, all_ids, whole_or_nothing
 from tuning_data.errors import ConfigError
 from tuning_data.store.block import TokenBlock
 from tuning_data.store.ragged import Ragged
@@ -38,7 +38,7 @@ class SentencePieceEncoder:
 
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
         items = [item for item in sequences if isinstance(item, Text)]
-        return whole_or_nothing(self._ids.completed([item.text for item in items], *fast_ids(self._ids, items)), items)
+        return whole_or_nothing(all_ids(self._ids, items), items)
 
     def _load_fast(self) -> Backend:
         fast, typed = from_gigatoken(self._model), re.compile("|".join(map(re.escape, self._reserved)))

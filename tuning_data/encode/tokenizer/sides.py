@@ -16,8 +16,8 @@ _REMEDY = "Set `tokenizer.src_lang` and `tokenizer.tgt_lang` to language codes t
 class SideEncoder:
     """A translation model's tokenizer puts each side's language code around it, and may have a vocabulary for each."""
 
-    def __init__(self, reference: ReferenceTokenizer, bare_ids: Callable[[list[str]], Ragged]) -> None:
-        self._reference, self._bare_ids = reference, bare_ids
+    def __init__(self, reference: ReferenceTokenizer) -> None:
+        self._reference = reference
         self._tokenizer = copy.copy(reference.tokenizer)  # asked for a target, some fill in their `tgt_lang`
         try:
             bare, whole = (self._targets([_PROBE], add_special_tokens=adds)[0].tolist() for adds in (False, True))
@@ -35,12 +35,13 @@ class SideEncoder:
         """Otherwise each side is an ordinary text. A tokenizer written in Python may differ where no probe shows it."""
         return self.marks_sides or (not self._reference.backend and bool(self.frames[1][1]))
 
-    def ids(self, texts: list[str], *, are_targets: bool) -> Ragged:
+    def ids(self, texts: list[str], bare_ids: Callable[[], Ragged], *, are_targets: bool) -> Ragged:
+        """`bare_ids` gives those of the texts with nothing around them."""
         if are_targets and not self._reference.backend:
             return self._targets(texts)
         opening, closing = self.frames[are_targets]
         everywhere = np.ones(len(texts), bool)
-        return self._bare_ids(texts).framed(opening, everywhere, closing, everywhere)
+        return bare_ids().framed(opening, everywhere, closing, everywhere)
 
     def _targets(self, texts: list[str], **options: bool) -> Ragged:
         return Ragged.of(self._tokenizer(text_target=texts, verbose=False, **options)["input_ids"])

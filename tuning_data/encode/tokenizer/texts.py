@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import compress
+from itertools import compress, product
 from typing import Any, Literal
 
 import msgspec
@@ -51,7 +51,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Any) -> None:
         self.reference = reference = ReferenceTokenizer(tokenizer)
-        self._by_word = bool(reference.backend) and encodes_by_word(reference.backend)
+        self._by_word = bool(reference.backend) and encodes_by_word(reference)
         loaders: dict[str, Callable[[], Backend]] = {}
         if self._by_word:
             loaders = {"encoding word by word": lambda: WordEncoder(reference.backend)}
@@ -60,7 +60,7 @@ class TextEncoder:
                 "gigatoken": lambda: from_gigatoken(reference),
                 "fastokens": lambda: from_fastokens(reference.json),
             }
-        self.ids = CheckedEncoder(loaders, reference.ids, list(reference.added_tokens))
+        self.ids = CheckedEncoder(loaders, reference.ids, list(reference.added_tokens), _stripping_probes(reference))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TextEncoder, (self.reference.tokenizer,)
@@ -71,7 +71,7 @@ class TextEncoder:
 
     @cached_property
     def sides(self) -> SideEncoder:
-        return SideEncoder(self.reference, self.ids)
+        return SideEncoder(self.reference)
 
     def encode(self, sequences: Sequence[Text | Tokens]) -> TokenBlock:
         given = {at: item for at, item in enumerate(sequences) if type(item) is Tokens}
@@ -98,12 +98,12 @@ class TextEncoder:
     def _block(self, items: list[Text]) -> TokenBlock:
         texts = [item.text for item in items]
         if not any(item.spans for item in items):
-            return whole_or_nothing(self.ids.completed(texts, *fast_ids(self.ids, items)), items)
+            return whole_or_nothing(all_ids(self.ids, items), items)
         char_spans = spans_of([(0, len(item.text)) if item.spans is None else item.spans for item in items])
         if self._by_word:
             _note_slow_path(items, _NO_WHITE_SPACE)
             return self.reference.block(texts, char_spans)
-        ids, refused = fast_ids(self.ids, items)
+        ids, refused = _fast_ids(self.ids, items)
         block, failed = self._located(texts, char_spans, ids, refused)
         _note_slow_path((items[row] for row in np.flatnonzero(failed & ~refused)), _MOVED)
         pieces = self.ids.in_pieces(
@@ -124,11 +124,12 @@ class TextEncoder:
         is_target = np.array([item.side == "target" for item in items])
         order = np.argsort(is_target, kind="stable")
         parts = [
-            self.sides.ids([item.text for item in compress(items, is_target == wanted)], are_targets=wanted)
-            for wanted in (False, True)
+            self._side_ids(list(compress(items, is_target == wanted)), are_targets=wanted) for wanted in (False, True)
         ]
-        _note_slow_path(items if self.ids.why_lost else (), self.ids.why_lost)
         return whole_or_nothing(Ragged.concatenate(parts).take(np.argsort(order)), items)
+
+    def _side_ids(self, items: list[Text], *, are_targets: bool) -> Ragged:
+        return self.sides.ids([item.text for item in items], lambda: all_ids(self.ids, items), are_targets=are_targets)
 
     def _framed(self, items: list[Text]) -> TokenBlock:
         """Add the opening ids and EOS where they are asked for and the text does not have them already."""
@@ -150,12 +151,24 @@ class TextEncoder:
         return TokenBlock(framed, Ragged(spans, block.spans.offsets))
 
 
-def fast_ids(encoder: CheckedEncoder, items: Sequence[Text]) -> tuple[Ragged, np.ndarray]:
+def all_ids(encoder: CheckedEncoder, items: Sequence[Text]) -> Ragged:
+    return encoder.completed([item.text for item in items], *_fast_ids(encoder, items))
+
+
+def _fast_ids(encoder: CheckedEncoder, items: Sequence[Text]) -> tuple[Ragged, np.ndarray]:
     """The ids, and the texts that are left to the reference. Those are told why, unless the data is simply small."""
     ids, refused = encoder.fast([item.text for item in items])
     if encoder.is_worth_loading:
         _note_slow_path((items[row] for row in np.flatnonzero(refused).tolist()), encoder.why_lost or _REFUSED)
     return ids, refused
+
+
+def _stripping_probes(reference: ReferenceTokenizer) -> list[str]:
+    """Fast encoders may differ where a token that strips white space meets a token of white space."""
+    tokens = reference.tokenizer.added_tokens_decoder.values()
+    stripping = [token.content for token in tokens if token.lstrip or token.rstrip]
+    blank = [token.content for token in tokens if token.content != token.content.strip()]
+    return [f"a{one}{other}b{other}{one} {other} c" for one, other in product(stripping[:4], blank[:4] or [" "])]
 
 
 def _note_slow_path(items: Iterable[Text], cause: str) -> None:

@@ -1,15 +1,12 @@
 """Which tokens start a word, for masking whole words."""
 
-import re
-
 import numpy as np
 import regex
 
-from tuning_data.encode.tokenizer.byte_letters import byte_of_letter
+from tuning_data.encode.tokenizer.byte_letters import BYTE_TOKEN, byte_of_letter
 
 # Scripts that put no space between words. Nothing in the text shows where one ends, so each token counts as a word.
 _UNSPACED = regex.compile(r"(?!\p{Mark})[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]")
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _LONGEST_WORD = 32  # in tokens. A longer run is an address, a formula or the like
 
 
@@ -38,7 +35,7 @@ class WordStarts:
 
 def _first_character(token: str, byte_of: dict[str, int]) -> str:
     """Where a token holds only its first bytes, this is another character of the same block."""
-    if byte := _BYTE_TOKEN.fullmatch(token):
+    if byte := BYTE_TOKEN.fullmatch(token):
         start = bytes.fromhex(byte[1])
     elif byte_of:
         start = bytes(byte_of.get(letter, 0) for letter in token[:3])

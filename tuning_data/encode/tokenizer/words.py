@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from tuning_data.encode.tokenizer.reference import ReferenceTokenizer
 from tuning_data.store.ragged import Ragged, offsets_of
 
 _MAX_KNOWN_CHARS = 8_000_000
 _ID_BYTES = 4
-_SPLITS_FIRST = re.compile(r"(Sequence\(pretokenizers=\[)?(WhitespaceSplit|BertPreTokenizer)\(")
 
 
-def encodes_by_word(backend: Any) -> bool:
+def encodes_by_word(reference: ReferenceTokenizer) -> bool:
     """A `Replace` normalizer, or an added token with white space in it, could reach across words."""
     return (
-        bool(_SPLITS_FIRST.match(repr(backend.pre_tokenizer)))
-        and "Replace" not in repr(backend.normalizer)
-        and not any(re.search(r"\s", token.content) for token in backend.get_added_tokens_decoder().values())
+        any(step["type"] in ("WhitespaceSplit", "BertPreTokenizer") for step in reference.steps("pre_tokenizer")[:1])
+        and all(step["type"] != "Replace" for step in reference.steps("normalizer"))
+        and not any(re.search(r"\s", token) for token in reference.added_tokens)
     )
 
 
