@@ -166,6 +166,17 @@ def test_prepare_imports_no_trainer_and_closes_a_modules_files(smol_folder):
     assert Path("log").read_text() == "kept"
 
 
+def test_a_package_that_a_tokenizer_needs_is_named(smol_folder, monkeypatch):
+    def lacking(*_, **__):
+        raise ImportError(
+            "\nIt requires the Foo library but it was\nnot found. Check out the instructions on the\npage."
+        )
+
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lacking)
+    message = command("prepare", "recipes/data/support.jsonl", "--model", smol_folder)
+    assert message.endswith(": It requires the Foo library but it was not found. Install what is missing.")
+
+
 @pytest.fixture
 def inspected(capsys, smol_folder):
     def inspected(*words):

@@ -109,7 +109,10 @@ def import_modules(names: list[str] | None) -> list[ModuleType]:
 def loading(what: str, name: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except ImportError as error:  # its first sentence names the package
+        cause = " ".join(str(error).split()).split(". ")[0].rstrip(".")
+        raise ConfigError(f"Cannot load the {what} of {name}: {cause}. Install what is missing.") from error
+    except (OSError, ValueError) as error:
         cause = str(error).strip().split("\n")[0].rstrip(".")
         raise ConfigError(f"Cannot load the {what} of {name}: {cause}. Check the model's name or folder.") from error
 
