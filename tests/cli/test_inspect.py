@@ -115,3 +115,14 @@ def test_convert_writes_utf8_into_any_pipe():
     Path("r.json").write_text(json.dumps({"datasets": ["潮水.jsonl"]}))
     result = python("-m", "tuning_data", "convert", "r.json", env=ENVIRONMENT | {"PYTHONIOENCODING": "ascii"})
     assert "潮水.jsonl" in result.stdout
+
+
+def test_messages_point_at_the_real_cause(smol_folder, capsys):
+    def said(rows, *keys):
+        error = command("inspect", write_jsonl("a.jsonl", rows), "--model", smol_folder, CACHE, *keys)
+        return error or capsys.readouterr().out
+
+    good, bad, long = chat("q", "a"), {"txet": "a"}, chat("word " * 99, "a")
+    assert "on_bad_row: skip" in said([good, bad]) and "on_bad_row" not in said([bad, bad])
+    assert "Its other rows were dropped: 2 as" in said([good, long, long], "data.max_length=64", "data.eval_size=1")
+    assert "Do read the notes" in said([chat("q", "")]) and "Do read the notes" not in said([good])
